@@ -1,0 +1,1 @@
+"""On each host: reserves ports, starts tasks, watches them and relays their output."""

@@ -1,0 +1,224 @@
+"""The agent's loop: orders on stdin, reports on stdout. It ends its tasks when the supervisor is gone."""
+
+import contextlib
+import functools
+import os
+import resource
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher import protocol
+from launcher.agent import doorman, usage, warden
+from launcher.agent.children import Child, Spawner
+from launcher.agent.ports import Reservations
+from launcher.agent.relay import InputRelay, OutputRelay
+from launcher.errors import LaunchError
+from launcher.events import Exited, Message, Started
+from launcher.job.orders import STACK_SIGNAL
+
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_REPORTED_ENV = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+
+
+def main(patience_s: float) -> None:
+    """`patience_s` is how long the supervisor may be silent."""
+    warden_alive = warden.split()
+    os.write(1, b"\n")  # Ends whatever a login shell printed.
+    outbox = protocol.Outbox(os.dup(1))
+    try:
+        Agent(outbox.send, warden_alive).serve(patience_s)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        warden.kill_descendants()
+        outbox.close(timeout=1)
+        os._exit(0)
+
+
+def hello() -> protocol.Hello:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # A container's CPU quota, if it has one.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    env = {name: os.environ[name] for name in _REPORTED_ENV if name in os.environ}
+    return protocol.Hello(socket.gethostname(), cores, env)
+
+
+class Agent:
+    def __init__(self, send: Callable[[Message], None], warden_alive: int) -> None:
+        self._send = send
+        self._selector = selectors.DefaultSelector()
+        self._reservations = Reservations()
+        self._ports: dict[str, int] = {}
+        self._children: dict[str, Child] = {}
+        self._interpreters: dict[int, list[Child]] = {}
+        self._relays: dict[str, dict[protocol.Stream, OutputRelay]] = {}
+        self._channel_lines: dict[str, protocol.Lines] = {}
+        self._order_lines = protocol.Lines()
+        self._heard = time.monotonic()
+        self._running = True
+
+        self._open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):  # Each task costs nine descriptors.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self._selector.register(self._signals, selectors.EVENT_READ, self._read_signals)
+        self._selector.register(0, selectors.EVENT_READ, self._read_orders)
+        self._selector.register(warden_alive, selectors.EVENT_READ, self._stop)
+
+    def serve(self, patience_s: float) -> None:
+        self._send(hello())
+        while self._running and time.monotonic() - self._heard < patience_s:
+            for key, _ in self._selector.select(timeout=0.5):
+                key.data()
+
+    def _stop(self) -> None:
+        self._running = False
+
+    def _read_orders(self) -> None:
+        chunk = os.read(0, 1 << 18)
+        if not chunk:
+            self._stop()
+        for line in self._order_lines.feed(chunk):
+            order = protocol.decode(line)
+            try:
+                self._obey(order)
+            except (LaunchError, OSError) as error:
+                self._send(protocol.Refused(str(error), task=order.task))
+        self._heard = time.monotonic()
+
+    def _obey(self, order: Message) -> None:
+        match order:
+            case protocol.Ping():
+                self._send(protocol.Pong(order.time))
+            case protocol.Reserve():
+                self._reserve(order)
+            case protocol.Start():
+                self._start(order)
+            case protocol.Probe():
+                from launcher import probe  # gRPC is slow to import, and must not be running when we fork.
+
+                _in_background(probe.watch, order, self._freeze_timeout, self._send)
+            case protocol.Signal():
+                self._children[order.task].signal(order.number)
+            case protocol.ShowStack():
+                if (child := self._children[order.task]).pid and not child.exited:
+                    os.kill(child.pid, STACK_SIGNAL)
+            case protocol.Input():
+                self._input.chunks.put(order.data)
+            case protocol.Written():
+                self._relays[order.task][order.stream].written(order.count)
+            case protocol.CloseStdout():
+                self._relays[order.task]["stdout"].close()
+            case protocol.Finish():
+                self._finish()
+            case _:
+                self._tell(self._children[order.task], order)
+
+    def _tell(self, child: Child, message: Message) -> None:
+        with contextlib.suppress(OSError):  # Dead or frozen, which is reported elsewhere.
+            child.channel.send(protocol.encode(message), socket.MSG_DONTWAIT)
+
+    def _reserve(self, order: protocol.Reserve) -> None:
+        # Fixed ports first, so that none of them is handed out as a free one.
+        for task, port in sorted(order.ports.items(), key=lambda item: item[1] is None):
+            try:
+                self._ports[task] = self._reservations.reserve(port)
+            except LaunchError as error:
+                self._send(protocol.Refused(str(error), task=task))
+                return
+        self._send(protocol.Reserved(self._ports))
+
+    def _start(self, order: protocol.Start) -> None:
+        self._freeze_timeout = order.freeze_timeout
+        self._input = InputRelay(self._send)
+        for process in order.processes:
+            task = process.task
+            process.own_env["LAUNCH_RUN_DIR"] = order.run_dir
+            child = self._children[task] = Child(process, order.terminals)
+            self._channel_lines[task] = protocol.Lines()
+            self._selector.register(child.channel, selectors.EVENT_READ, functools.partial(self._listen, child))
+            self._relays[task] = {
+                stream: OutputRelay(task, stream, fd, self._selector, self._send)
+                for stream, fd in child.streams.items()
+            }
+        children = list(self._children.values())
+        stdin = self._input.far_end if order.stdin_fd is None else order.stdin_fd
+        self._spawner = Spawner(order, stdin, self._open_files)
+        self._interpreters = self._spawner.spawn(children)
+        _in_background(usage.watch, children, order.freeze_timeout, self._send)
+        if sys.platform == "linux":
+            _in_background(doorman.watch, self._ports, order.closed, self._send, self._ask_to_lock)
+        else:
+            for task in self._ports:
+                self._send(protocol.Listening(task=task))
+
+    def _ask_to_lock(self) -> None:
+        for child in self._children.values():
+            self._tell(child, protocol.Lock())
+
+    def _listen(self, child: Child) -> bool:
+        """Pass on what a task says. False if there was nothing."""
+        try:
+            chunk = child.channel.recv(1 << 18, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            chunk = b""
+        if not chunk:
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(child.channel)
+        for line in self._channel_lines[child.process.task].feed(chunk):
+            message = protocol.decode(line)
+            if isinstance(message, Started):
+                child.pid = message.pid
+            elif isinstance(message, protocol.Raised):
+                self._drain(child)  # What it printed before the error comes before the error.
+            self._send(message)
+        return bool(chunk)
+
+    def _drain(self, child: Child) -> None:
+        for relay in self._relays[child.process.task].values():
+            relay.drain()
+
+    def _read_signals(self) -> None:
+        for number in set(os.read(self._signals, 4096)) & set(warden.STOP_SIGNALS):
+            self._send(protocol.Signalled(number))
+        with contextlib.suppress(ChildProcessError):
+            while (status := os.wait4(-1, os.WNOHANG))[0]:
+                self._reaped(*status)
+
+    def _reaped(self, pid: int, status: int, used: resource.struct_rusage) -> None:
+        when = time.time()
+        for child in self._children.values():
+            while child.pid in (None, pid) and self._listen(child):
+                pass
+        # An interpreter that fails before it has forked takes its tasks with it.
+        unborn = [child for child in self._interpreters.pop(pid, []) if child.pid is None]
+        for child in self._children.values():
+            if not child.exited and (child.pid == pid or child in unborn):
+                child.exited = True
+                self._drain(child)
+                code, cpu_s = os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime
+                peak_mb = used.ru_maxrss * _RSS_UNIT / 1e6
+                self._send(Exited(code, round(cpu_s, 3), round(peak_mb, 1), task=child.process.task, time=when))
+
+    def _finish(self) -> None:
+        warden.kill_descendants()
+        for child in self._children.values():
+            self._drain(child)
+        self._send(protocol.Finish())
+
+
+def _in_background(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=function, args=arguments, daemon=True).start()

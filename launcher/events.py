@@ -1,0 +1,183 @@
+"""The records of `events.jsonl`, format 1.
+
+Stored runs must open in every later release: add fields with defaults, and never rename one.
+"""
+
+import time as clock
+from typing import Literal
+
+from msgspec import Struct, field
+
+FORMAT = 1
+StepKind = Literal["span", "session", "function"]
+TraceMode = Literal["off", "sample", "all"]
+Status = Literal["succeeded", "failed", "interrupted"]
+
+
+class Message(Struct, tag_field="kind", tag=str.lower, omit_defaults=True, kw_only=True):
+    time: float = field(default_factory=clock.time)
+    task: str = ""
+
+
+class Event(Message):
+    """A message that is kept. In the log, `time` is on the launcher's clock."""
+
+
+class Planned(Struct):
+    name: str
+    run: str
+    host: str
+    address: str | None
+    lead: bool
+
+
+class Failure(Struct):
+    task: str | None
+    reason: str
+    details: str = ""
+    diagnosis: str | None = None
+
+
+class RunBegan(Event):
+    format: int
+    version: str
+    command: list[str]
+    backend: str
+    trace: TraceMode
+
+
+class AttemptBegan(Event):
+    tasks: list[Planned]
+
+
+class PhaseEnded(Event):
+    name: str
+
+
+class Clock(Event):
+    """How far a host's clock is ahead of the launcher's."""
+
+    host: str
+    offset_s: float
+    error_s: float
+
+
+class Started(Event):
+    pid: int
+    forked: bool
+
+
+class Joining(Event):
+    """A script began, or finished, connecting to its cluster."""
+
+    done: bool
+    addresses: list[str] = []
+
+
+class Exited(Event):
+    code: int  # negative for a signal
+    cpu_s: float
+    peak_rss_mb: float
+
+
+class Usage(Event):
+    tasks: dict[str, tuple[float, float]]  # CPU seconds so far, resident MB
+
+
+class Calls(Struct, omit_defaults=True):
+    name: str
+    kind: StepKind
+    micros: list[int]
+    items: float = 0
+    grew: int = 0  # calls that found the graph larger than at the call before
+
+
+class Steps(Event):
+    calls: list[Calls]
+    metrics: dict[str, list[tuple[float, float | None]]] = {}  # seconds before `time`, value
+
+
+class Op(Struct, array_like=True, gc=False):
+    """Times here and below are microseconds since 1970, on the clock of the task that ran the op."""
+
+    task: str
+    name: str
+    type: str
+    start: int
+    end: int
+
+
+class Transfer(Struct, array_like=True, gc=False):
+    """Timed on the destination's clock. In a profile, each end of a transfer is a record of its own."""
+
+    source: str
+    destination: str
+    tensor: str
+    start: int
+    end: int
+    bytes: int | None = None
+    key: str = ""
+
+
+class Interval(Struct, array_like=True):
+    step: str
+    call: int  # from 1
+    start: int
+    end: int
+
+
+class Trace(Event):
+    """One `Session.run`, over all tasks."""
+
+    interval: Interval
+    ops: list[Op]
+    transfers: list[Transfer]
+    inputs: dict[str, list[str]]
+    truncated: bool = False
+
+
+class Profile(Event):
+    """One process in one window of TensorFlow's profiler. The lead adds its steps and their graphs."""
+
+    window: int
+    start: int
+    end: int
+    ops: list[Op]
+    sends: list[Transfer]
+    receives: list[Transfer]
+    intervals: list[Interval] = []
+    inputs: dict[str, list[str]] = {}
+    sizes: dict[str, int] = {}
+    truncated: bool = False
+
+
+class Notice(Event):
+    text: str
+
+
+class AttemptEnded(Event):
+    failure: Failure | None
+
+
+class RunEnded(Event):
+    status: Status
+    exit_code: int
+    failure: Failure | None
+
+
+AnyEvent = (
+    RunBegan
+    | AttemptBegan
+    | PhaseEnded
+    | Clock
+    | Started
+    | Joining
+    | Exited
+    | Usage
+    | Steps
+    | Trace
+    | Profile
+    | Notice
+    | AttemptEnded
+    | RunEnded
+)

@@ -1,0 +1,78 @@
+"""A task's line to its agent."""
+
+import _thread
+import contextlib
+import os
+import select
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from launcher import listeners
+from launcher.events import Message, Notice
+from launcher.protocol import Lines, Lock, decode, encode, write_all
+
+_TICK_S = 0.25
+
+
+class Channel:
+    def __init__(self, fd: int, task: str) -> None:
+        self.task = task
+        self.connected = True
+        self.handlers: dict[type[Message], Callable[[Any], None]] = {Lock: lambda _: listeners.lock()}
+        self.on_tick: list[Callable[[], None]] = []
+        self._fd = fd
+        self._sending = threading.RLock()
+        os.register_at_fork(after_in_child=self._disconnect)
+
+    def send(self, message: Message) -> None:
+        if self.connected:
+            message.task = self.task
+            data = encode(message)
+            # A signal handler that raised half-way through a line would garble all that follows.
+            with self._sending, contextlib.suppress(OSError):
+                blocked = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+                try:
+                    write_all(self._fd, data)
+                finally:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def listen_in_background(self) -> None:
+        _thread.start_new_thread(self.listen, ())  # Not threading.Thread, which a script would see listed.
+
+    def listen(self) -> None:
+        lines = Lines()
+        incoming = select.poll()
+        incoming.register(self._fd, select.POLLIN)
+        next_tick = 0.0
+        while True:
+            if incoming.poll(_TICK_S * 1000):
+                chunk = b""
+                with contextlib.suppress(OSError):
+                    chunk = os.read(self._fd, 4096)
+                if not chunk:  # The agent and its warden were both killed.
+                    os.killpg(0, signal.SIGKILL)
+                for message in map(decode, lines.feed(chunk)):
+                    if handler := self.handlers.get(type(message)):
+                        self.safely(handler, message)
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK_S / 2
+                for tick in self.on_tick:
+                    self.safely(tick)
+
+    def safely(self, function: Callable[..., None], *arguments: object) -> None:
+        """A fault in our measuring must not end the user's job."""
+        try:
+            function(*arguments)
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            self.send(Notice(f"some timing data was lost: {error!r} in {where.name}"))
+
+    def _disconnect(self) -> None:
+        """A process that the script forks is not the task."""
+        if self.connected:
+            self.connected = False
+            os.close(self._fd)

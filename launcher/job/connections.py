@@ -1,0 +1,76 @@
+"""Watching a script join its cluster, which is where TensorFlow hangs in silence, and open listeners."""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from launcher import listeners
+from launcher.events import Joining
+from launcher.job.channel import Channel
+from launcher.job.patching import Function, around
+from launcher.job.windows import Windows
+from launcher.protocol import Serving
+
+
+def install(channel: Channel, windows: Windows, closed: bool) -> None:
+    from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.client.session import BaseSession
+    from tensorflow.python.training.server_lib import Server
+
+    joined: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def lock() -> None:
+        if closed and sys.platform == "linux":
+            listeners.lock()
+
+    @contextlib.contextmanager
+    def joining(addresses: list[str]) -> Iterator[None]:
+        channel.send(Joining(False, addresses))
+        try:
+            yield
+        finally:
+            channel.send(Joining(True))
+
+    def first_contact(original: Function, session: Any) -> Any:
+        target = session.sess_str
+        target = target.decode() if isinstance(target, bytes) else target
+        if not target.startswith("grpc://") or session in joined:
+            return original(session)
+        joined.add(session)
+        with joining([target.removeprefix("grpc://")]):
+            return original(session)
+
+    def connect(original: Function, *args: Any) -> None:
+        server = ServerDef.FromString(next(arg for arg in args if isinstance(arg, bytes)))
+        own = server.job_name, server.task_index
+        tasks = [(job.name, *task) for job in server.cluster.job for task in job.tasks.items()]
+        with joining([address for job, index, address in tasks if (job, index) != own]):
+            original(*args)
+        lock()
+        windows.joined()
+
+    around(BaseSession, "_extend_graph")(first_contact)
+    around(BaseSession, "list_devices")(first_contact)
+    around(pywrap_tfe, "TFE_ContextSetServerDef")(connect)
+    around(pywrap_tfe, "TFE_EnableCollectiveOps")(connect)
+
+    @around(Server, "__init__")
+    def create(original: Function, server: Any, *args: Any, start: bool = True, **kwargs: Any) -> None:
+        if len(args) == 6:  # `start` was passed by position.
+            args, start = args[:5], args[5]
+        original(server, *args, start=False, **kwargs)
+        lock()
+        if start:
+            server.start()
+
+    @around(Server, "join")
+    def join(original: Function, server: Any) -> None:
+        """TensorFlow's own never returns either, but no signal handler can run during it."""
+        if threading.current_thread() is threading.main_thread():
+            channel.send(Serving())
+        while True:
+            threading.Event().wait(0.5)  # A signal that lands on another thread doesn't wake this one.

@@ -1,0 +1,91 @@
+"""TensorFlow's profiler in one process, opened and closed in windows."""
+
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from launcher.events import Notice, Profile
+from launcher.job import xspace
+from launcher.job.channel import Channel
+from launcher.job.patching import Function, around
+from launcher.protocol import Window, WindowReady
+
+LONGEST_WINDOW_S = 30
+
+
+class Profiler:
+    def __init__(self, channel: Channel) -> None:
+        self.gave_way = False
+        self._channel = channel
+        self._lock = threading.RLock()
+        self._session: Any = None
+        self._new_session: Any = None
+        channel.handlers[Window] = self._obey
+        channel.on_tick.append(self._close_if_overdue)
+
+    def open(self, window: int) -> None:
+        with self._lock:
+            if self._session or self.gave_way or not (self._new_session or self._find_tensorflow()):
+                return
+            self._window, self._opened = window, time.monotonic()
+            # Named now, made when it is needed: a killed task then leaves nothing behind.
+            self._folder = f"{tempfile.gettempdir()}/tf-launch-profile-{uuid.uuid4().hex}"
+            session = self._new_session()
+            session.start(self._folder, {"host_tracer_level": 2, "python_tracer_level": 0})
+            self._session = session
+
+    def close(self, annotate: Callable[[Profile], None] | None = None) -> int:
+        """Send the window's profile, and return how many ops it has."""
+        with self._lock:
+            session, self._session = self._session, None
+            if not session:
+                return 0
+            try:
+                Path(self._folder).mkdir(mode=0o700)
+                session.export_to_tb()  # The only way to get at the whole profile.
+                data = next(Path(self._folder).rglob("*.xplane.pb")).read_bytes()
+            finally:
+                shutil.rmtree(self._folder, ignore_errors=True)
+            profile = xspace.to_profile(data, self._window, self._channel.task)
+            if annotate:
+                annotate(profile)
+            self._channel.send(profile)
+            return len(profile.ops)
+
+    def give_way_to_script(self) -> None:
+        """A process has one profiler. If the script wants it, it is the script's from then on."""
+        native = self._find_tensorflow()
+
+        def give_way(original: Function, *args: Any) -> Any:
+            if not self.gave_way:
+                self.gave_way = True
+                self._channel.safely(self.close)
+                self._channel.send(Notice(f"{self._channel.task} uses the profiler itself, so launch stopped"))
+            return original(*args)
+
+        around(native, "ProfilerSession")(give_way)
+        around(native, "start_server")(give_way)
+
+    def _find_tensorflow(self) -> Any:
+        native = sys.modules.get("tensorflow.python.profiler.internal._pywrap_profiler")
+        if native and not self._new_session:
+            self._new_session = native.ProfilerSession
+        return native
+
+    def _obey(self, order: Window) -> None:
+        try:
+            self.close()
+            if order.open:
+                self.open(order.number)
+        finally:
+            self._channel.send(WindowReady(order.number, order.open))
+
+    def _close_if_overdue(self) -> None:
+        if self._session and time.monotonic() - self._opened > LONGEST_WINDOW_S + 1:
+            self.close()

@@ -1,0 +1,33 @@
+"""A task that is a TensorFlow server."""
+
+import contextlib
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from launcher import listeners
+from launcher.job.channel import Channel
+from launcher.job.profiler import Profiler
+from launcher.protocol import Process, Serving, Start
+
+
+def start(cluster: dict[str, list[str]], job: str, index: int, closed: bool) -> Any:
+    import tensorflow as tf
+
+    # It listens on every interface from here on, but answers nobody before start().
+    server = tf.distribute.Server(cluster, job_name=job, task_index=index, protocol="grpc", start=False)
+    if closed and sys.platform == "linux":
+        listeners.lock()
+    server.start()
+    return server
+
+
+def run(order: Start, process: Process, channel: Channel) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(f"{process.job}:{process.index}")  # What `top` shows.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _server = start(order.cluster, process.job, process.index, order.closed)
+    Profiler(channel)
+    channel.send(Serving())
+    channel.listen()

@@ -1,0 +1,81 @@
+"""The first code in a task's interpreter. It becomes one task, or imports TensorFlow and forks several."""
+
+import gc
+import os
+import resource
+import sys
+import warnings
+
+import msgspec
+
+from launcher.events import Started
+from launcher.job import script, server
+from launcher.job.channel import Channel
+from launcher.job.orders import Orders
+from launcher.protocol import encode, write_all
+
+
+def main() -> None:
+    with open(int(sys.argv.pop()), "rb") as file:
+        orders = msgspec.json.decode(file.read(), type=Orders)
+    if orders.fork:
+        index = _fork_all(orders)
+    else:
+        index = 0
+        _announce(orders, index, os.getpid())
+    _become(orders, index)
+
+
+def _announce(orders: Orders, index: int, pid: int) -> None:
+    started = Started(pid, orders.fork, task=orders.start.processes[index].task)
+    write_all(orders.descriptors[index].channel, encode(started))
+
+
+def _fork_all(orders: Orders) -> int:
+    """Returns in each child. No op may run before this: TensorFlow's thread pools don't survive a fork."""
+    gc.disable()
+    import numpy
+    import tensorflow  # noqa: F401
+
+    # Frozen objects are never visited by the collector, so their pages stay shared between the tasks.
+    gc.freeze()
+    gc.enable()
+    sys.stdout.flush()
+    for index in range(len(orders.descriptors)):
+        announced, announcing = os.pipe()
+        with warnings.catch_warnings(action="ignore"):  # Python 3.12 objects to TensorFlow's idle thread.
+            pid = os.fork()
+        if not pid:
+            os.close(announcing)
+            os.setsid()
+            os.read(announced, 1)  # The agent must learn our pid before anything else.
+            os.close(announced)
+            numpy.random.seed()  # Python reseeds `random` itself.
+            return index
+        _announce(orders, index, pid)
+        os.close(announcing)
+        os.close(announced)
+    os._exit(0)  # The agent adopts the tasks.
+
+
+def _become(orders: Orders, index: int) -> None:
+    process, own = orders.start.processes[index], orders.descriptors[index]
+    os.dup2(own.stdout, 1)
+    os.dup2(own.stderr, 2)
+    if not process.lead:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+    for descriptors in orders.descriptors:
+        for fd in descriptors:
+            if fd in (own.channel, own.stack):
+                os.set_inheritable(fd, False)
+            else:
+                os.close(fd)
+    os.environ.update(process.own_env)
+    channel = Channel(own.channel, process.task)
+    if process.args is None:
+        server.run(orders.start, process, channel)
+    else:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (orders.open_files, most))
+        script.run(orders, process, channel, own.stack)

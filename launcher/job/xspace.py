@@ -1,0 +1,95 @@
+"""The profiler's XSpace to a Profile."""
+
+import re
+from typing import Any
+
+from launcher.events import Op, Profile, Transfer
+from launcher.job.sampling import MAX_OPS
+from launcher.job.step_stats import op_type, task_of
+
+_OP = re.compile(r"([^\s:]+):(\w+)")
+_NUMBERED = re.compile(r"(.*)/_(\d+)")
+_ASYNC_START, _ASYNC_DONE = "ExecutorState::ProcessAsync::Start", "ExecutorState::ProcessAsync::Done"
+_ALLOCATION, _NEXT_JOB = "MemoryAllocation", "ThreadpoolListener::StartRegion"
+
+
+def to_profile(data: bytes, window: int, task: str) -> Profile:
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+    planes = {plane.name: plane for plane in XSpace.FromString(data).planes}
+    times = _stats(planes["Task Environment"], planes["Task Environment"])
+    origin_ns = times["profile_start_time"]
+    profile = Profile(window, origin_ns // 1000, times["profile_stop_time"] // 1000, [], [], [], [], {}, {})
+    if "/host:CPU" in planes:
+        _read_plane(planes["/host:CPU"], origin_ns, task, profile)
+    profile.ops.sort(key=lambda op: op.start)
+    profile.truncated = len(profile.ops) > MAX_OPS
+    if profile.truncated:
+        profile.end = profile.ops[MAX_OPS].start
+        del profile.ops[MAX_OPS:]
+    return profile
+
+
+def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None:
+    names = {key: metadata.name for key, metadata in plane.event_metadata.items()}
+    ops = {
+        key: (match[1], op_type(match[2]))
+        for key, name in names.items()
+        if (match := _OP.fullmatch(name)) and match[1] != "EagerService"
+    }
+    wanted = {key for key, name in names.items() if name in (_ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB)}
+    wanted |= set(ops)
+    asked: dict[tuple[str, int], int] = {}
+    arrivals: list[tuple[tuple[str, int], int, int | None]] = []
+    for line in plane.lines:
+        line_ns = origin_ns + line.timestamp_ns
+        allocated = None
+        for event in line.events:
+            if (key := event.metadata_id) not in wanted:
+                continue
+            start = (line_ns + event.offset_ps // 1000) // 1000
+            if key in ops:
+                _add_op(plane, event, Op(task, *ops[key], start, start + event.duration_ps // 10**6), profile)
+            elif names[key] == _NEXT_JOB:
+                allocated = None
+            elif names[key] == _ALLOCATION:
+                allocated = event
+            elif (stats := _stats(plane, event)).get("kernel_type") == "_Recv":
+                receive = stats["name"], stats.get("step_id", 0)
+                if names[key] == _ASYNC_START:
+                    asked[receive] = start
+                else:
+                    # The thread that completes a receive has just allocated the tensor, unless it is tiny.
+                    size = _stats(plane, allocated).get("requested_bytes") if allocated else None
+                    arrivals.append((receive, start, size))
+    for receive, end, size in arrivals:
+        if numbered := _NUMBERED.fullmatch(receive[0]):
+            # TensorFlow numbers the two ends of an edge in turn: a/_1 sends, and a/_2 receives.
+            key = f"{numbered[1]}/_{int(numbered[2]) - 1}"
+            start = min(end, asked.get(receive, profile.start))
+            profile.receives.append(Transfer("", task, numbered[1], start, end, size, key))
+
+
+def _add_op(plane: Any, event: Any, op: Op, profile: Profile) -> None:
+    if op.type not in ("_Send", "_Recv"):
+        profile.ops.append(op)
+        return
+    stats = _stats(plane, event)
+    if str(stats.get("key", "")).count(";") < 4:
+        return
+    source, _, destination, edge, *_ = stats["key"].split(";")
+    # Which script is `localhost` is not known here, so it stays empty.
+    ends = task_of(source, ""), task_of(destination, "")
+    key = edge if op.name == op.type else op.name  # Eager copies have no name of their own.
+    transfer = Transfer(*ends, stats.get("from", "eager copy"), op.start, op.end, None, key)
+    (profile.sends if op.type == "_Send" else profile.receives).append(transfer)
+
+
+def _stats(plane: Any, holder: Any) -> dict[str, Any]:
+    values = {}
+    for stat in holder.stats:
+        if kind := stat.WhichOneof("value"):
+            value = getattr(stat, kind)
+            name = plane.stat_metadata[stat.metadata_id].name
+            values[name] = plane.stat_metadata[value].name if kind == "ref_value" else value
+    return values

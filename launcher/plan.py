@@ -1,0 +1,159 @@
+"""A Spec to the tasks that it means and the processes that run them. Pure."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from launcher.errors import InputError
+from launcher.protocol import Hello, Process
+from launcher.spec import Address, Job, Spec
+from launcher.spec.address import LOCALHOST
+from launcher.spec.model import BACKGROUND_JOBS, CHIEF_JOBS
+from launcher.text import task_name
+
+COORDINATOR = "coordinator"
+# With fewer, a task sends no tensor until its compute is done, and pipeline stages never overlap.
+_LEAST_INTER_OP_THREADS = 4
+_PLACEHOLDER = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+
+Cluster = dict[str, list[str]]
+
+
+class Task(Struct, frozen=True):
+    name: str
+    run: Literal["script", "server", "attached"]
+    machine: str = LOCALHOST
+    job: str = ""
+    index: int = 0
+    address: Address | None = None
+    waited: bool = False
+    lead: bool = False
+
+
+def tasks(spec: Spec, nodes: Sequence[str] = (), with_script: bool = True) -> list[Task]:
+    """Who runs what, and where. Counted tasks are dealt out over `nodes` in turn."""
+    scripts = [name for name in spec.cluster if with_script and spec.runs_script(name)]
+    waited = _waited_jobs(spec, scripts)
+    lead = next((name for name in (*CHIEF_JOBS, "worker", *waited) if name in scripts), None)
+    server: Literal["server", "attached"] = "attached" if spec.backend == "attach" else "server"
+    turns = itertools.cycle(nodes)
+    planned = []
+    for name, job in spec.cluster.items():
+        for index, address in enumerate(job.addresses):
+            if nodes and isinstance(job.tasks, int):
+                address = Address(next(turns))
+            planned.append(
+                Task(
+                    task_name(name, index),
+                    "script" if name in scripts else server,
+                    address.machine,
+                    name,
+                    index,
+                    address,
+                    waited=name in waited,
+                    lead=name == lead and index == 0,
+                )
+            )
+    if with_script and not scripts:
+        planned.append(Task(COORDINATOR, "script", waited=True, lead=True))
+    return planned
+
+
+def _waited_jobs(spec: Spec, scripts: list[str]) -> list[str]:
+    open_to_it = [name for name in scripts if spec.cluster[name].wait is not False]
+    chiefs = [name for name in open_to_it if name in CHIEF_JOBS]
+    by_default = chiefs or [name for name in open_to_it if name not in BACKGROUND_JOBS]
+    return [name for name in scripts if spec.cluster[name].wait or name in by_default] or open_to_it
+
+
+def cluster(planned: Sequence[Task], addresses: Mapping[str, Address], seen_by: str = "") -> Cluster:
+    """The ClusterSpec that a job sees.
+
+    An evaluator starts no server, and whoever finds one in the ClusterSpec waits for that server
+    for ever. So it is listed for itself alone.
+    """
+    jobs: Cluster = {}
+    for task in planned:
+        hidden = task.job == "evaluator" and task.run == "script" and seen_by != task.job
+        if task.job and not hidden:
+            jobs.setdefault(task.job, []).append(str(addresses[task.name]))
+    return jobs
+
+
+def target(planned: Sequence[Task], addresses: Mapping[str, Address]) -> str | None:
+    return next((f"grpc://{addresses[task.name]}" for task in planned if task.run != "script"), None)
+
+
+def threads(spec: Spec, neighbours: Sequence[Task], cores: int) -> int:
+    """An even share of the cores that `threads:` leaves over on one host."""
+    asked = [spec.cluster[task.job].threads for task in neighbours if task.job]
+    return max(1, (cores - sum(filter(None, asked))) // max(1, asked.count(None)))
+
+
+def processes(
+    spec: Spec,
+    planned: Sequence[Task],
+    addresses: Mapping[str, Address],
+    machine: str,
+    host: Hello,
+    arguments: Sequence[str] = (),
+    attempt: int = 0,
+) -> list[Process]:
+    """What one host runs."""
+    here = [task for task in planned if task.machine == machine and task.run != "attached"]
+    share = threads(spec, here, host.cores)
+    gpus = _gpus(spec, here, host)
+    session_target = target(planned, addresses)
+    result = []
+    for task in here:
+        job = spec.cluster.get(task.job, Job(1))
+        # NumPy reads OMP_NUM_THREADS on import, so it is one value for the host: tasks share that import.
+        env = ({} if "OMP_NUM_THREADS" in host.env else {"OMP_NUM_THREADS": str(share)}) | spec.env | job.env
+        own = {
+            "TF_NUM_INTRAOP_THREADS": str(job.threads or share),
+            "TF_NUM_INTEROP_THREADS": str(max(_LEAST_INTER_OP_THREADS, job.threads or share)),
+        }
+        own = {name: value for name, value in own.items() if job.threads or name not in env | host.env}
+        if task.name in gpus:
+            own["CUDA_VISIBLE_DEVICES"] = gpus[task.name]
+        args = None
+        if task.run == "script":
+            jobs = cluster(planned, addresses, task.job)
+            role = {"task": {"type": task.job, "index": task.index}} if task.job else {}
+            own |= {"TF_CONFIG": json.dumps({"cluster": jobs, **role}), "LAUNCH_ATTEMPT": str(attempt)}
+            own |= {"LAUNCH_TARGET": session_target} if session_target else {}
+            args = [*(_fill(text, task, jobs) for text in (*spec.args, *job.args)), *arguments]
+        result.append(Process(task.name, task.job, task.index, task.lead, args, env, own))
+    return result
+
+
+def _gpus(spec: Spec, here: Sequence[Task], host: Hello) -> dict[str, str]:
+    """CUDA_VISIBLE_DEVICES by task. Once a job asks for GPUs, the others see none, or they'd fill them."""
+    asked = {task.name: spec.cluster.get(task.job, Job(1)).gpus for task in here}
+    needed = sum(filter(None, asked.values()))
+    allowed = (host.env | spec.env).get("CUDA_VISIBLE_DEVICES")
+    ids: Iterator[str] = map(str, itertools.count())
+    if allowed is not None:
+        listed = [gpu.strip() for gpu in allowed.split(",") if gpu.strip() not in ("", "-1")]
+        if len(listed) < needed:
+            raise InputError(
+                f"the tasks on {host.hostname} ask for {needed} GPUs, but CUDA_VISIBLE_DEVICES "
+                f"allows {len(listed)}; lower `gpus` or allow more"
+            )
+        ids = iter(listed)
+    return {
+        name: ",".join(itertools.islice(ids, count or 0))
+        for name, count in asked.items()
+        if needed or count is not None
+    }
+
+
+def _fill(text: str, task: Task, jobs: Cluster) -> str:
+    """Replace the known placeholders only: `$$`, `$HOME` and `$(…)` arrive as typed."""
+    values = {f"{name}_hosts": ",".join(hosts) for name, hosts in jobs.items()}
+    values |= {"job_name": task.job or COORDINATOR, "task_index": str(task.index)}
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1] or match[2], match[0]), text)

@@ -1,0 +1,77 @@
+"""Asking a TensorFlow server over gRPC whether it is ready, who it is, and whether it still answers."""
+
+import re
+import time
+from collections.abc import Callable
+
+import grpc
+
+from launcher.events import Message
+from launcher.protocol import Lost, Probe, Ready, Refused
+from launcher.text import task_name
+
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 200),
+]
+_DEVICE = re.compile(rb"/job:(\w+)/replica:\d+/task:(\d+)/")
+_GONE_AFTER_S = 2
+
+
+class Server:
+    def __init__(self, address: str) -> None:
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+
+    def identify(self, timeout: float) -> str | None:
+        """The name of the task that answers, or None. A TCP connect would succeed too early."""
+        try:
+            reply = self._call("GetStatus", timeout, wait_for_ready=True)
+        except grpc.RpcError as error:
+            foreign = error.code() == grpc.StatusCode.UNIMPLEMENTED
+            return "a gRPC server that is not TensorFlow's" if foreign else None
+        device = _DEVICE.search(reply)
+        return task_name(device[1].decode(), int(device[2])) if device else None
+
+    def ping(self, timeout: float) -> grpc.StatusCode:
+        """UNIMPLEMENTED if alive. GetStatus would queue behind busy ops; an unknown method doesn't."""
+        try:
+            self._call("LaunchLiveness", timeout, wait_for_ready=False)
+        except grpc.RpcError as error:
+            return error.code()
+        return grpc.StatusCode.UNIMPLEMENTED
+
+    def _call(self, method: str, timeout: float, wait_for_ready: bool) -> bytes:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes]
+        call = self._channel.unary_unary(f"/tensorflow.WorkerService/{method}")
+        return call(b"", timeout=timeout, wait_for_ready=wait_for_ready)
+
+
+def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) -> None:
+    """Report one server ready, then return only once it is lost."""
+    server = Server(probe.address)
+    while (name := server.identify(timeout=10)) is None:
+        time.sleep(0.1)
+    if name != probe.task:
+        reason = f"{probe.address} is {name}; give each task the address that its server was started with"
+        send(Refused(reason, task=probe.task))
+        return
+    send(Ready(task=probe.task))
+    interval = min(1, freeze_timeout / 4)
+    silent_s = 0.0
+    while True:
+        began = time.monotonic()
+        status = server.ping(timeout=2 * interval)
+        time.sleep(max(0, began + interval - time.monotonic()))
+        # Capped, so that a laptop's sleep does not count as silence.
+        waited_s = min(time.monotonic() - began, 3 * interval)
+        silent_s = 0 if status == grpc.StatusCode.UNIMPLEMENTED else silent_s + waited_s
+        # Nobody sees an attached server exit, so a closed port has to stand for that.
+        if probe.attached and status == grpc.StatusCode.UNAVAILABLE and silent_s >= _GONE_AFTER_S:
+            reason = f"went away: nothing answers at {probe.address} any more"
+        elif silent_s >= freeze_timeout:
+            reason = f"froze or was cut off: no answer at {probe.address} for {freeze_timeout:g} s"
+        else:
+            continue
+        send(Lost(reason, task=probe.task))
+        return

@@ -1,0 +1,123 @@
+"""Bytes to a YAML tree that keeps line numbers and the text of each value as it was typed."""
+
+import re
+from collections import Counter
+from typing import NoReturn
+
+import yaml
+
+from launcher.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 20
+MAX_VALUES = 100_000
+MAX_EXPANDED_BYTES = 10 * MAX_BYTES
+_BARE_IPV6 = re.compile(rb"""(?<=[\s\[,])(\[[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*\](?::\d+)?)""")
+_SPACED_PORT = re.compile(r"([\w.-]+): +(\d+)")
+
+Entries = dict[str, tuple[yaml.Node, yaml.Node]]
+
+
+class Document:
+    def __init__(self, source: bytes, name: str) -> None:
+        self.name = name
+        self._uses: Counter[int] = Counter()
+        self._weights: dict[int, tuple[int, int]] = {}
+        if len(source) > MAX_BYTES:
+            raise InputError(f"{name}: a spec may have at most 1 MB. Is this the right file?")
+        root = self._compose(source)
+        if root is None:
+            raise InputError(f"{name}:1: the spec is empty. The smallest one is `cluster: {{local: 4}}`.")
+        self.root = root
+        self._weigh(root, 0)
+
+    def fail(self, node: yaml.Node, key: str, message: str) -> NoReturn:
+        raise InputError(f"{self.name}:{node.start_mark.line + 1}: {key + ': ' if key else ''}{message}")
+
+    def is_aliased(self, node: yaml.Node) -> bool:
+        return self._uses[id(node)] > 1
+
+    def entries(self, node: yaml.Node, key: str, example: str = "name: value") -> Entries:
+        """A mapping's key and value nodes by name, with `<<` merged in."""
+        if is_null(node):
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            self.fail(node, key, f"expected keys and values, with a space after the colon: `{example}`")
+        own: Entries = {}
+        merged: Entries = {}
+        for name, value in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                self.fail(name, key, "a key must be a plain name")
+            if name.tag.endswith(":merge"):
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged = self.entries(source, key) | merged
+            elif name.value in own:
+                line = own[name.value][0].start_mark.line + 1
+                self.fail(name, key, f"duplicate key '{name.value}', also on line {line}; keep one of them")
+            else:
+                own[name.value] = name, value
+        return merged | own
+
+    def _compose(self, source: bytes) -> yaml.Node | None:
+        try:
+            depth = 0
+            for count, event in enumerate(yaml.parse(source, yaml.CSafeLoader)):
+                depth += isinstance(event, yaml.CollectionStartEvent)
+                depth -= isinstance(event, yaml.CollectionEndEvent)
+                if depth > MAX_DEPTH or count > MAX_VALUES:
+                    line = event.start_mark.line + 1 if event.start_mark else 1
+                    raise InputError(
+                        f"{self.name}:{line}: a spec may nest {MAX_DEPTH} deep and hold {MAX_VALUES:,} values"
+                    )
+            root: yaml.Node | None = yaml.compose(source, yaml.CSafeLoader)
+            return root
+        except yaml.MarkedYAMLError as error:
+            # To YAML an unquoted [::1]:2222 is a broken list, but it can only mean an address.
+            if (quoted := _BARE_IPV6.sub(rb'"\1"', source)) != source:
+                return self._compose(quoted)
+            raise InputError(f"{self.name}:{_explain(error, source)}") from None
+        except yaml.reader.ReaderError as error:
+            line = source.count(b"\n", 0, error.position) + 1
+            raise InputError(f"{self.name}:{line}: this is not UTF-8 text; save the spec as UTF-8") from None
+
+    def _weigh(self, node: yaml.Node, depth: int) -> tuple[int, int]:
+        """Values and characters with aliases expanded, counted without expanding them."""
+        self._uses[id(node)] += 1
+        if depth > MAX_DEPTH:
+            self.fail(node, "", f"an alias contains itself, or aliases nest over {MAX_DEPTH} deep")
+        if id(node) not in self._weights:
+            values, characters = 1, 0
+            if isinstance(node, yaml.ScalarNode):
+                characters = len(node.value)
+            else:
+                is_mapping = isinstance(node, yaml.MappingNode)
+                for child in [part for pair in node.value for part in pair] if is_mapping else node.value:
+                    more_values, more_characters = self._weigh(child, depth + 1)
+                    values, characters = values + more_values, characters + more_characters
+            if values > MAX_VALUES or characters > MAX_EXPANDED_BYTES:
+                self.fail(node, "", f"aliases expand to over {MAX_VALUES:,} values or 10 MB; use fewer")
+            self._weights[id(node)] = values, characters
+        return self._weights[id(node)]
+
+
+def is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _explain(error: yaml.MarkedYAMLError, source: bytes) -> str:
+    lines = source.decode(errors="replace").splitlines() or [""]
+    number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+    line, problem, context = lines[number - 1], error.problem or "", error.context or ""
+    if re.match(r"[ -]*\t", line):
+        return f"{number}: YAML does not allow tabs here; indent with spaces"
+    if "\xa0" in line:
+        return f"{number}: this line has a no-break space; replace it with a plain one"
+    if "mapping values" in problem and line.count(": ") > 1 and (spaced := _SPACED_PORT.search(line)):
+        return f"{number}: remove the space after the colon: {spaced[1]}:{spaced[2]}"
+    if "single document" in context:
+        return f"{number}: a spec is one YAML document; remove this `---` or what follows it"
+    if "undefined alias" in problem:
+        return f"{number}: this *alias has no &anchor above it; if the * is text, put the value in quotes"
+    if error.context_mark and error.context_mark.line + 1 != number:
+        problem += f" ({context} from line {error.context_mark.line + 1})"
+    return f"{number}: not valid YAML: {problem}. Check the indentation, brackets and quotes."

@@ -1,0 +1,114 @@
+"""The spec's keys. The reader and the JSON Schema both come from these classes."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from launcher.spec.address import LOCALHOST, Address
+
+MAX_TASKS = 10_000
+JOB_NAME = r"^[A-Za-z][A-Za-z0-9_]*$"
+CHIEF_JOBS = ("chief", "master")
+BACKGROUND_JOBS = ("ps", "evaluator")
+SCRIPT_JOBS = (*CHIEF_JOBS, "worker", *BACKGROUND_JOBS)
+# What a saved TF_CONFIG holds besides `cluster`. They describe one process, so they are passed over.
+TF_CONFIG_KEYS = ("task", "environment", "rpc_layer")
+
+Count = Annotated[int, Meta(ge=1, le=MAX_TASKS)]
+Seconds = Annotated[float, Meta(gt=0, le=10_000_000)]
+Env = Annotated[dict[str, str], Meta(description="Environment variables; values arrive as typed")]
+Args = Annotated[
+    tuple[str, ...],
+    Meta(description="Script arguments; $job_name, $task_index and $<job>_hosts are filled in"),
+]
+Python = Annotated[str | None, Meta(description="The Python on other hosts that has tf-launch installed")]
+Workdir = Annotated[str | None, Meta(description="The working directory of scripts on other hosts")]
+
+
+class _Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Job(_Section, frozen=True):
+    """Tasks that share a name."""
+
+    tasks: Annotated[Count | tuple[str, ...], Meta(description="A count, or a list of host:port")]
+    run: Annotated[Literal["script", "server"] | None, Meta(description="What each task runs")] = None
+    wait: Annotated[bool | None, Meta(description="The run isn't over until these tasks exit")] = None
+    threads: Annotated[Count | None, Meta(description="Compute threads for each task")] = None
+    gpus: Annotated[Annotated[int, Meta(ge=0, le=64)] | None, Meta(description="GPUs for each task")] = None
+    env: Env = {}
+    args: Args = ()
+
+    @property
+    def addresses(self) -> list[Address]:
+        if isinstance(self.tasks, int):
+            return [Address(LOCALHOST)] * self.tasks
+        return [Address.parse(text) for text in self.tasks]
+
+
+class Host(_Section, frozen=True):
+    """Settings for one host."""
+
+    python: Python = None
+    workdir: Workdir = None
+    address: Annotated[str | None, Meta(description="The name or IP address that peers use")] = None
+
+
+class Slurm(_Section, frozen=True):
+    """The allocation to ask for, when launch is not already inside one."""
+
+    nodes: Count = 1
+    partition: str | None = None
+    time: str | None = None
+    account: str | None = None
+    flags: Annotated[tuple[str, ...], Meta(description="More options for salloc")] = ()
+
+
+class Spec(_Section, frozen=True):
+    """A TensorFlow cluster, for tf-launch."""
+
+    cluster: Annotated[dict[str, Job], Meta(description="Job names and their tasks, as in a ClusterSpec")]
+    backend: Annotated[
+        Literal["local", "ssh", "slurm", "attach"],
+        Meta(description="How tasks start; ssh is the default if a host is remote"),
+    ] = "local"
+    env: Env = {}
+    args: Args = ()
+    restarts: Annotated[int, Meta(ge=0, le=1000, description="Whole-cluster restarts after a lost task")] = 0
+    start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120
+    freeze_timeout: Annotated[Seconds, Meta(description="Seconds that a task may fail to answer")] = 30
+    grace_period: Annotated[Seconds, Meta(description="Seconds that scripts get after a signal")] = 10
+    stall_notice: Annotated[Seconds, Meta(description="Seconds of silence before stacks are shown")] = 120
+    expose: Annotated[bool, Meta(description="Let other hosts reach a cluster on this machine")] = False
+    python: Python = None
+    workdir: Workdir = None
+    hosts: Annotated[dict[str, Host], Meta(description="Settings for single hosts")] = {}
+    slurm: Slurm = Slurm()
+
+    def runs_script(self, job: str) -> bool:
+        by_default = CHIEF_JOBS if self.backend == "attach" else SCRIPT_JOBS
+        run = self.cluster[job].run
+        return run == "script" if run else job in by_default
+
+    def host(self, machine: str) -> Host:
+        own = self.hosts.get(machine, Host())
+        return Host(own.python or self.python, own.workdir or self.workdir, own.address)
+
+
+def json_schema() -> dict[str, Any]:
+    """The model's schema, widened by the short forms that the reader accepts."""
+    _, definitions = msgspec.json.schema_components([Spec])
+    spec, job = definitions.pop("Spec"), definitions["Job"]["properties"]
+    as_typed = {"type": ["string", "number", "boolean", "null"]}
+    for keys in (spec["properties"], job):
+        keys["env"]["additionalProperties"] = keys["args"]["items"] = as_typed
+    definitions["Slurm"]["properties"]["time"] = definitions["Slurm"]["properties"]["account"] = as_typed
+    job["tasks"]["anyOf"].append({"type": "string"})
+    cluster = spec["properties"]["cluster"]
+    cluster["additionalProperties"] = {"anyOf": [*job["tasks"]["anyOf"], cluster["additionalProperties"]]}
+    cluster |= {"minProperties": 1, "propertyNames": {"pattern": JOB_NAME}}
+    spec["properties"] |= {key: {"description": "Ignored: part of a TF_CONFIG"} for key in TF_CONFIG_KEYS}
+    spec["patternProperties"] = {"^x-": {"description": "Ignored: a place for anchors"}}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **spec, "$defs": definitions}

@@ -1,0 +1,230 @@
+"""A YAML tree to a Spec, guided by the model's types, with a line number for every mistake."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import inspect as types
+
+from launcher.errors import InputError
+from launcher.spec.address import LOCALHOST, Address
+from launcher.spec.document import MAX_BYTES, Document, is_null
+from launcher.spec.model import JOB_NAME, MAX_TASKS, SCRIPT_JOBS, TF_CONFIG_KEYS, Job, Spec
+from launcher.text import shorten, suggestion
+
+_NUMBER = re.compile(r"[-+]?[0-9]{1,20}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MAX_TEXT = 100_000  # Linux refuses an argument or a variable of 128 KiB.
+
+
+def load(path: Path) -> Spec:
+    if path.suffix == ".py":
+        raise InputError(f"{path} is a Python file, and the spec comes first: launch SPEC.yaml {path}")
+    try:
+        with path.open("rb") as file:
+            return parse(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the spec: {error.strerror}. Check the path.") from None
+
+
+def parse(source: bytes, name: str = "spec") -> Spec:
+    return _Reader(Document(source, name)).spec()
+
+
+class _Reader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._fail = document.fail
+        self._nodes: dict[str, yaml.Node] = {}
+
+    def spec(self) -> Spec:
+        spec: Spec = self._value(self._document.root, types.type_info(Spec), "")
+        if not spec.cluster:
+            self._refuse("cluster", "there are no tasks; add a job, such as `local: 4`")
+        if "backend" not in self._nodes and any(a.machine != LOCALHOST for _, _, a in self._tasks(spec)):
+            spec = msgspec.structs.replace(spec, backend="ssh")
+        self._check_tasks(spec)
+        self._check_jobs(spec)
+        hosts = {self._address(f"hosts.{name}", name).machine: host for name, host in spec.hosts.items()}
+        self._check_hosts(spec)
+        return msgspec.structs.replace(spec, hosts=hosts)
+
+    def _refuse(self, key: str, message: str) -> None:
+        self._fail(self._nodes[key], key, message)
+
+    def _value(self, node: yaml.Node, kind: types.Type, key: str) -> Any:
+        self._nodes[key] = node
+        match kind:
+            case types.Metadata():
+                return self._value(node, kind.type, key)
+            case types.UnionType():
+                return self._value(node, kind.types[0], key)
+            case types.StructType():
+                return self._job(node, kind, key) if kind.cls is Job else self._section(node, kind, key)
+            case types.DictType():
+                return self._mapping(node, kind, key)
+            case types.VarTupleType():
+                if not isinstance(node, yaml.SequenceNode):
+                    self._fail(node, key, "expected a list, such as [--first, --second=2]")
+                return tuple(self._text(item, f"{key}[{index}]") for index, item in enumerate(node.value))
+        return self._scalar(node, kind, key)
+
+    def _text(self, node: yaml.Node, key: str) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            self._fail(node, key, "expected one value; if this is meant as text, put it in quotes")
+        if not node.tag.startswith("tag:yaml.org"):
+            self._fail(node, key, "a leading ! makes a YAML tag; put the value in quotes")
+        if "\0" in node.value or len(node.value.encode()) > _MAX_TEXT:
+            self._fail(node, key, f"a value may have at most {_MAX_TEXT:,} bytes, and no NUL character")
+        return str(node.value)
+
+    def _scalar(self, node: yaml.Node, kind: types.Type, key: str) -> Any:
+        text = self._text(node, key)
+        word = text.strip().lower()
+        number = float(word) if _NUMBER.fullmatch(word) else float("nan")
+        match kind:
+            case types.LiteralType():
+                if word in kind.values:
+                    return word
+                expected = f"a choice here; {suggestion(word, map(str, kind.values))}"
+            case types.BoolType():
+                if word in _BOOLEANS:
+                    return _BOOLEANS[word]
+                expected = "true or false"
+            case types.IntType(ge=int(least), le=int(most)):
+                if number.is_integer() and least <= number <= most:
+                    return int(number)
+                expected = f"a whole number from {least} to {most:,}"
+            case types.FloatType(le=int(most) | float(most)):
+                if 0 < number <= most:
+                    return number
+                expected = f"a number of seconds, with no unit, above 0 and up to {most:,.0f}"
+            case _:
+                return text
+        self._fail(node, key, f"'{shorten(text)}' is not {expected}")
+
+    def _mapping(self, node: yaml.Node, kind: types.DictType, key: str) -> dict[str, Any]:
+        values = {}
+        example = "local: 4" if key == "cluster" else "NAME: value"
+        for name, (name_node, value) in self._document.entries(node, key, example).items():
+            if key == "cluster" and not re.fullmatch(JOB_NAME, name):
+                self._fail(name_node, key, _bad_job_name(name))
+            if isinstance(kind.value_type, types.StrType) and not re.fullmatch(r"[^=\0\s:]+", name):
+                self._fail(name_node, key, f"'{shorten(name)}' cannot name a variable; write `NAME: value`")
+            values[name] = self._value(value, kind.value_type, f"{key}.{name}")
+        return values
+
+    def _section(self, node: yaml.Node, kind: types.StructType, key: str) -> Any:
+        fields = {field.name: field for field in kind.fields}
+        values = {}
+        example = "name: value" if key else "cluster: {local: 4}"
+        for name, (name_node, value) in self._document.entries(node, key, example).items():
+            path = f"{key}.{name}" if key else name
+            if name not in fields:
+                holds_anchor = name.startswith("x-") or self._document.is_aliased(value)
+                if key or not (holds_anchor or name in TF_CONFIG_KEYS):
+                    self._fail(name_node, key, _unknown_key(name, value, kind))
+            elif name == "tasks":
+                values[name] = self._task_list(value, key)
+            elif fields[name].required or not is_null(value):
+                values[name] = self._value(value, fields[name].type, path)
+        for name, field in fields.items():
+            if field.required and name not in values:
+                example = "tasks: 2" if key else example
+                self._fail(node, key, f"the key '{name}' is missing; add it, such as `{example}`")
+        return kind.cls(**values)
+
+    def _job(self, node: yaml.Node, kind: types.StructType, key: str) -> Job:
+        if isinstance(node, yaml.MappingNode) and not all(map(str.isdecimal, self._document.entries(node, key))):
+            job: Job = self._section(node, kind, key)
+            return job
+        return Job(self._task_list(node, key))
+
+    def _task_list(self, node: yaml.Node, key: str) -> int | tuple[str, ...]:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if isinstance(node, yaml.MappingNode):  # ClusterSpec's other form: {0: address, 1: address}
+            entries = self._document.entries(node, key)
+            if set(entries) != set(map(str, range(len(entries)))):
+                self._fail(node, key, "number the tasks from 0 with no gaps, or write a list of addresses")
+            items = [entries[str(index)][1] for index in range(len(entries))]
+        if not items or is_null(node) or node.value == "0":
+            self._fail(node, key, "a job needs at least 1 task; give a count or a list of addresses")
+        if isinstance(node, yaml.ScalarNode) and _NUMBER.fullmatch(node.value.strip()):
+            return int(self._scalar(node, types.IntType(ge=1, le=MAX_TASKS), key))
+        addresses = []
+        for index, item in enumerate(items):
+            path = f"{key}[{index}]"
+            self._nodes[path] = item
+            if isinstance(item, yaml.MappingNode) and item.value:
+                host, port = (self._text(part, path) for part in item.value[0])
+                self._fail(item, path, f"remove the space after the colon: {host}:{port or 'PORT'}")
+            addresses.append(str(self._address(path, self._text(item, path))))
+        return tuple(addresses)
+
+    def _address(self, key: str, text: str) -> Address:
+        try:
+            return Address.parse(text)
+        except ValueError as error:
+            self._fail(self._nodes[key], key, f"'{shorten(text)}': {error}")
+
+    def _tasks(self, spec: Spec) -> list[tuple[str, bool, Address]]:
+        """Each task's key, whether it comes from a count, and its address."""
+        tasks = []
+        for name, job in spec.cluster.items():
+            counted = isinstance(job.tasks, int)
+            for index, address in enumerate(job.addresses):
+                tasks.append((f"cluster.{name}" + ("" if counted else f"[{index}]"), counted, address))
+            if len(tasks) > MAX_TASKS:
+                self._refuse(f"cluster.{name}", f"a cluster may have at most {MAX_TASKS:,} tasks")
+        return tasks
+
+    def _check_tasks(self, spec: Spec) -> None:
+        seen: dict[tuple[str, int], str] = {}
+        for key, counted, address in self._tasks(spec):
+            if address.port and (first := seen.setdefault((address.machine, address.port), key)) != key:
+                self._refuse(key, f"duplicate address {address}, also used by {first}; change one port")
+            if spec.backend == "local" and address.machine != LOCALHOST:
+                self._refuse(key, f"{address.host} is not this machine; use `backend: ssh`, or localhost")
+            if spec.backend == "attach" and (counted or not address.port):
+                self._refuse(key, "`backend: attach` needs each task's host and port, such as [node1:2222]")
+
+    def _check_jobs(self, spec: Spec) -> None:
+        for name, job in spec.cluster.items():
+            is_script = spec.runs_script(name)
+            if job.wait and not is_script:
+                self._refuse(f"cluster.{name}.wait", "a server never exits; remove this or add `run: script`")
+            if job.args and not is_script:
+                self._refuse(f"cluster.{name}.args", "a server takes none; remove them or add `run: script`")
+            if spec.backend == "attach" and is_script and any(a.machine != LOCALHOST for a in job.addresses):
+                self._refuse(f"cluster.{name}", "attach starts scripts only on this machine; add `run: server`")
+        scripts = [name for name in spec.cluster if spec.runs_script(name)]
+        if scripts and all(spec.cluster[name].wait is False for name in scripts):
+            self._refuse(f"cluster.{scripts[0]}.wait", "the run must wait for some script; remove this")
+
+    def _check_hosts(self, spec: Spec) -> None:
+        machines = {address.machine for _, _, address in self._tasks(spec)} | {LOCALHOST}
+        for name, host in spec.hosts.items():
+            if spec.backend != "slurm" and Address.parse(name).machine not in machines:
+                self._refuse(f"hosts.{name}", f"no task runs there; {suggestion(name, sorted(machines))}")
+            if host.address is not None and self._address(f"hosts.{name}.address", host.address).port:
+                self._refuse(f"hosts.{name}.address", "leave the port out; ports go under `cluster`")
+        if "slurm" in self._nodes and "backend" not in self._nodes:
+            self._refuse("slurm", "these settings need `backend: slurm`; add that line")
+
+
+def _bad_job_name(name: str) -> str:
+    if re.fullmatch(r"\w+:\S+", name):
+        return f"put a space after the colon: {shorten(name.replace(':', ': ', 1))}"
+    return f"'{shorten(name)}' cannot name a job; start with a letter, then use letters, digits and _"
+
+
+def _unknown_key(name: str, value: yaml.Node, kind: types.StructType) -> str:
+    known = [field.name for field in kind.fields]
+    hint = suggestion(name, known)
+    if kind.cls is Spec and name in (*SCRIPT_JOBS, "local"):
+        hint = "a job goes under `cluster:`, indented"
+    elif kind.cls is Job and not hint.startswith("did") and re.fullmatch(r"[0-9]{4,5}", str(value.value)):
+        hint = f"for an address, write a list with no space after the colon: [{name}:{value.value}]"
+    return f"unknown key '{shorten(name)}'; {hint}"

@@ -1,0 +1,61 @@
+"""Numbers and users' text, made fit for people to read."""
+
+import difflib
+import re
+import signal
+from collections.abc import Iterable, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def duration(ms: float) -> str:
+    if ms >= 120_000:
+        return f"{ms / 60_000:.1f} min"
+    if ms >= 999.5:
+        return f"{ms / 1000:.3g} s"
+    return f"{ms:.3g} ms" if ms >= 0.1 else f"{ms * 1000:.0f} µs"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} GB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    options = list(choices)
+    near = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"did you mean '{near[0]}'?" if near else f"use one of: {listing(options, 20)}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def task_name(job: str, index: int) -> str:
+    return f"/job:{job}/task:{index}"
+
+
+def short_name(task: str) -> str:
+    """`/job:ps/task:0` as `ps:0`."""
+    return task.removeprefix("/job:").replace("/task:", ":")
