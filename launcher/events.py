@@ -27,7 +27,6 @@ class Planned(Struct):
     name: str
     run: str
     host: str
-    address: str | None
     lead: bool
 
 

@@ -127,6 +127,10 @@ class Serving(Message):
     """A server has started, or a script has become one by calling `server.join()`."""
 
 
+class Lingering(Message):
+    """A script has ended well, and keeps its server up for its peers until it is told to Go."""
+
+
 class Listening(Message):
     """Something listens on the task's own port."""
 

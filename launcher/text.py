@@ -59,3 +59,14 @@ def task_name(job: str, index: int) -> str:
 def short_name(task: str) -> str:
     """`/job:ps/task:0` as `ps:0`."""
     return task.removeprefix("/job:").replace("/task:", ":")
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A plain table, for where loading rich would take longer than the command."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def encodable(text: str) -> str:
+    """Spell out the bytes of a file name or an argument that were not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

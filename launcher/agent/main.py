@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import resource
 import selectors
@@ -24,7 +25,12 @@ from launcher.events import Exited, Message, Started
 from launcher.job.orders import STACK_SIGNAL
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_REPORTED_ENV = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+_REPORTED_ENV = (
+    "CUDA_VISIBLE_DEVICES",
+    "OMP_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+)
 
 
 def main(patience_s: float) -> None:
@@ -106,7 +112,7 @@ class Agent:
             case protocol.Start():
                 self._start(order)
             case protocol.Probe():
-                from launcher import probe  # gRPC is slow to import, and must not be running when we fork.
+                from launcher import probe
 
                 _in_background(probe.watch, order, self._freeze_timeout, self._send)
             case protocol.Signal():
@@ -147,7 +153,9 @@ class Agent:
             process.own_env["LAUNCH_RUN_DIR"] = order.run_dir
             child = self._children[task] = Child(process, order.terminals)
             self._channel_lines[task] = protocol.Lines()
-            self._selector.register(child.channel, selectors.EVENT_READ, functools.partial(self._listen, child))
+            self._selector.register(
+                child.channel, selectors.EVENT_READ, functools.partial(self._listen, child)
+            )
             self._relays[task] = {
                 stream: OutputRelay(task, stream, fd, self._selector, self._send)
                 for stream, fd in child.streams.items()
@@ -156,6 +164,8 @@ class Agent:
         stdin = self._input.far_end if order.stdin_fd is None else order.stdin_fd
         self._spawner = Spawner(order, stdin, self._open_files)
         self._interpreters = self._spawner.spawn(children)
+        # gRPC is slow to import, so that is done while the tasks import TensorFlow.
+        _in_background(importlib.import_module, "launcher.probe")
         _in_background(usage.watch, children, order.freeze_timeout, self._send)
         if sys.platform == "linux":
             _in_background(doorman.watch, self._ports, order.closed, self._send, self._ask_to_lock)
@@ -211,7 +221,9 @@ class Agent:
                 self._drain(child)
                 code, cpu_s = os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime
                 peak_mb = used.ru_maxrss * _RSS_UNIT / 1e6
-                self._send(Exited(code, round(cpu_s, 3), round(peak_mb, 1), task=child.process.task, time=when))
+                self._send(
+                    Exited(code, round(cpu_s, 3), round(peak_mb, 1), task=child.process.task, time=when)
+                )
 
     def _finish(self) -> None:
         warden.kill_descendants()
@@ -220,5 +232,5 @@ class Agent:
         self._send(protocol.Finish())
 
 
-def _in_background(function: Callable[..., None], *arguments: object) -> None:
+def _in_background(function: Callable[..., object], *arguments: object) -> None:
     threading.Thread(target=function, args=arguments, daemon=True).start()

@@ -33,7 +33,9 @@ class Reservations:
                     f"port {port} is taken by {_owner(port)}. "
                     "Stop that, or leave the port out of the spec to get a free one."
                 ) from None
-            raise LaunchError(f"cannot use {f'port {port}' if port else 'a port'}: {error.strerror}") from None
+            raise LaunchError(
+                f"cannot use {f'port {port}' if port else 'a port'}: {error.strerror}"
+            ) from None
         return int(holder.getsockname()[1])
 
     def _hold(self, sock: socket.socket) -> socket.socket:

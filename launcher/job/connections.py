@@ -15,11 +15,13 @@ from launcher.job.windows import Windows
 from launcher.protocol import Serving
 
 
-def install(channel: Channel, windows: Windows, closed: bool) -> None:
+def install(channel: Channel, windows: Windows, closed: bool, servers: list[Any]) -> None:
+    """The servers that the script creates are added to `servers`."""
     from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.client.session import BaseSession
     from tensorflow.python.training.server_lib import Server
+    from tensorflow.python.training.session_manager import SessionManager
 
     joined: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -64,8 +66,16 @@ def install(channel: Channel, windows: Windows, closed: bool) -> None:
             args, start = args[:5], args[5]
         original(server, *args, start=False, **kwargs)
         lock()
+        servers.append(server)
         if start:
             server.start()
+
+    @around(SessionManager, "wait_for_session")
+    def wait_for_chief(original: Function, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tasks start together, so workers always ask just too early, and would then sleep for 30 s."""
+        if manager._recovery_wait_secs == 30:
+            manager._recovery_wait_secs = 1
+        return original(manager, *args, **kwargs)
 
     @around(Server, "join")
     def join(original: Function, server: Any) -> None:

@@ -66,7 +66,9 @@ class Profiler:
             if not self.gave_way:
                 self.gave_way = True
                 self._channel.safely(self.close)
-                self._channel.send(Notice(f"{self._channel.task} uses the profiler itself, so launch stopped"))
+                self._channel.send(
+                    Notice(f"{self._channel.task} uses the profiler itself, so launch stopped")
+                )
             return original(*args)
 
         around(native, "ProfilerSession")(give_way)

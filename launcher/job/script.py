@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import contextlib
 import faulthandler
 import importlib.machinery
 import io
@@ -21,7 +22,8 @@ from launcher.job.orders import STACK_SIGNAL, Orders
 from launcher.job.profiler import Profiler
 from launcher.job.sessions import SessionTimer
 from launcher.job.windows import Windows
-from launcher.protocol import Go, Process, Raised, Ready
+from launcher.protocol import Go, Lingering, Process, Raised
+from launcher.text import encodable
 
 _OUR_FOLDER = str(Path(__file__).parent)
 _PEER_ERRORS = {"AbortedError", "CancelledError", "DeadlineExceededError", "UnavailableError"}
@@ -35,30 +37,42 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     tracing = orders.start.trace
     windows = Windows(channel, profiler, tracing if process.lead else "off")
     recorder = steps.active = steps.Recorder(channel, windows)
-    atexit.register(recorder.finish)  # Registered first, so it runs after the script's own handlers.
+    servers: list[Any] = []
+    ended_well = False
     faulthandler.register(STACK_SIGNAL, stack_fd)
     channel.listen_in_background()
 
-    def hold() -> None:
-        if not go.is_set():
-            channel.send(Ready())
+    @atexit.register  # Registered first, so it runs after the script's own handlers.
+    def finish() -> None:
+        recorder.finish()
+        # A peer that opens a session after this task's server has gone would wait for it for ever.
+        if ended_well and servers and channel.connected:
+            go.clear()
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            channel.send(Lingering())
             go.wait()
 
     def with_tensorflow() -> None:
         SessionTimer(channel, recorder, tracing).install()
         functions.install(recorder)
-        connections.install(channel, windows, orders.start.closed)
+        connections.install(channel, windows, orders.start.closed, servers)
         profiler.give_way_to_script()
         windows.allow()
-        hold()
+        go.wait()
 
     if orders.fork:
         with_tensorflow()
     else:
         sys.meta_path.insert(0, _AfterImport("tensorflow", with_tensorflow))
         if not orders.hold_at_import:
-            hold()
-    _execute(orders.start.script, process.args or [], channel)
+            go.wait()
+    try:
+        _execute(orders.start.script, process.args or [], channel)
+        ended_well = True
+    except SystemExit as stop:
+        ended_well = not stop.code
+        raise
 
 
 def _execute(script: str, args: list[str], channel: Channel) -> None:
@@ -98,11 +112,7 @@ def _report(error: BaseException, code: int, channel: Channel) -> None:
     is_tensorflows = type(error).__module__.startswith("tensorflow")
     from_peer = is_tensorflows and (name in _PEER_ERRORS or any(word in text for word in _PEER_WORDS))
     summary = f"raised {name}: {message}" if message else f"raised {name}"
-    channel.send(Raised(code, _encodable(summary[:300]), _encodable(text[-200_000:]), from_peer))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    channel.send(Raised(code, encodable(summary[:300]), encodable(text[-200_000:]), from_peer))
 
 
 def _hide_our_frames(error: BaseException) -> None:

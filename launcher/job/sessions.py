@@ -47,12 +47,18 @@ class SessionTimer:
 
         @around(BaseSession, "make_callable")
         def make_callable(
-            original: Function, session: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False
+            original: Function,
+            session: Any,
+            fetches: Any,
+            feed_list: Any = None,
+            accept_options: bool = False,
         ) -> Any:
             if feed_list:  # TensorFlow sends these through run().
                 return original(session, fetches, feed_list, accept_options)
             call, step = original(session, fetches, feed_list, True), self._step(fetches)
-            return lambda options=None, run_metadata=None: self._timed(session, step, call, options, run_metadata)
+            return lambda options=None, run_metadata=None: self._timed(
+                session, step, call, options, run_metadata
+            )
 
         @around(BaseSession, "_make_callable_from_options")
         def make_fixed_callable(original: Function, session: Any, options: Any) -> Any:

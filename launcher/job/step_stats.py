@@ -36,7 +36,9 @@ def to_trace(stats: Any, interval: Interval, own_task: str) -> Trace:
             end = start + node.all_end_rel_micros
             if name == "RecvTensor" and (label := _TRANSFER_LABEL.search(node.timeline_label)):
                 # The label rounds the size; the output has it exactly.
-                size = sum(out.tensor_description.allocation_description.requested_bytes for out in node.output)
+                size = sum(
+                    out.tensor_description.allocation_description.requested_bytes for out in node.output
+                )
                 ends = task_of(label[2], own_task), task_of(label[3], own_task)
                 trace.transfers.append(Transfer(*ends, label[1], start, end, size))
             elif name != "_SOURCE":

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.events import Calls, StepKind, Steps
 from launcher.job.channel import Channel
 from launcher.job.windows import Windows
+from launcher.text import encodable
 
 MAX_NAMES = 200
 OTHERS = "(all further names)"
@@ -46,7 +47,7 @@ class Recorder:
             return step
         if len(self._steps) >= MAX_NAMES:
             key = name = OTHERS
-        name = name[:200].encode(errors="backslashreplace").decode()
+        name = encodable(name[:200])
         taken = {step.name for step in list(self._steps.values())}
         if kind != "span" and name in taken:
             name = f"{name} #{len(taken)}"

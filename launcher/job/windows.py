@@ -80,7 +80,9 @@ class Windows:
         self._profiler.close()
 
     def _may_open(self) -> bool:
-        return self._allowed and self._ops_left > 0 and not self._profiler.gave_way and self._channel.connected
+        return (
+            self._allowed and self._ops_left > 0 and not self._profiler.gave_way and self._channel.connected
+        )
 
     def _begin(self) -> None:
         with self._lock:
@@ -122,7 +124,9 @@ class Windows:
     def _close_if_overdue(self) -> None:
         if self._open and self._lock.acquire(blocking=False):
             try:
-                if time.monotonic() - self._opened > (LONGEST_WINDOW_S if self._has_steps else _WITHOUT_STEPS_S):
+                if time.monotonic() - self._opened > (
+                    LONGEST_WINDOW_S if self._has_steps else _WITHOUT_STEPS_S
+                ):
                     self._close()
             finally:
                 self._lock.release()

@@ -37,7 +37,9 @@ def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None
         for key, name in names.items()
         if (match := _OP.fullmatch(name)) and match[1] != "EagerService"
     }
-    wanted = {key for key, name in names.items() if name in (_ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB)}
+    wanted = {
+        key for key, name in names.items() if name in (_ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB)
+    }
     wanted |= set(ops)
     asked: dict[tuple[str, int], int] = {}
     arrivals: list[tuple[tuple[str, int], int, int | None]] = []

@@ -137,7 +137,9 @@ class _Reader:
         return kind.cls(**values)
 
     def _job(self, node: yaml.Node, kind: types.StructType, key: str) -> Job:
-        if isinstance(node, yaml.MappingNode) and not all(map(str.isdecimal, self._document.entries(node, key))):
+        if isinstance(node, yaml.MappingNode) and not all(
+            map(str.isdecimal, self._document.entries(node, key))
+        ):
             job: Job = self._section(node, kind, key)
             return job
         return Job(self._task_list(node, key))
@@ -198,7 +200,9 @@ class _Reader:
             if job.args and not is_script:
                 self._refuse(f"cluster.{name}.args", "a server takes none; remove them or add `run: script`")
             if spec.backend == "attach" and is_script and any(a.machine != LOCALHOST for a in job.addresses):
-                self._refuse(f"cluster.{name}", "attach starts scripts only on this machine; add `run: server`")
+                self._refuse(
+                    f"cluster.{name}", "attach starts scripts only on this machine; add `run: server`"
+                )
         scripts = [name for name in spec.cluster if spec.runs_script(name)]
         if scripts and all(spec.cluster[name].wait is False for name in scripts):
             self._refuse(f"cluster.{scripts[0]}.wait", "the run must wait for some script; remove this")

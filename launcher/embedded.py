@@ -1,0 +1,84 @@
+"""A cluster of servers inside a test or a notebook."""
+
+import contextlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from launcher import plan
+from launcher import spec as specs
+from launcher.errors import LaunchError
+from launcher.job.api import devices_of, session_at
+from launcher.job.orders import GRPC_OPTIONS, with_grpc_options
+from launcher.supervisor.attempt import Outcome
+from launcher.supervisor.context import Context, Request
+from launcher.supervisor.roster import Roster
+from launcher.supervisor.run import run
+
+
+class Cluster:
+    """Servers that are up. `addresses` has the shape of a ClusterSpec, and `target` is for a Session."""
+
+    def __init__(self, addresses: dict[str, list[str]]) -> None:
+        self.addresses = addresses
+        self.target = f"grpc://{next(iter(addresses.values()))[0]}"
+
+    def devices(self, job: str | None = None) -> list[str]:
+        """The device name of each task of `job`, or of the whole cluster."""
+        return devices_of(self.addresses, job)
+
+    def session(self, graph: Any = None, config: Any = None) -> Any:
+        """A `tf.compat.v1.Session` on the cluster, whose variables no other session sees."""
+        return session_at(self.target, graph, config)
+
+
+@contextlib.contextmanager
+def cluster(
+    spec: int | Mapping[str, Any] | str | os.PathLike[str], out: str | os.PathLike[str] | None = None
+) -> Iterator[Cluster]:
+    """Run every task of a spec as a server for the length of a `with` block.
+
+    `spec` is a number of tasks for the job `local`, a spec's keys, or the path of a spec. Logs are
+    kept only if `out` names a run folder. Raises LaunchError if the cluster cannot start, and on
+    leaving the block if a task was lost.
+    """
+    if isinstance(spec, int):
+        spec = {"cluster": {"local": spec}}
+    parsed = specs.parse(json.dumps(spec).encode()) if isinstance(spec, Mapping) else specs.load(Path(spec))
+    os.environ[GRPC_OPTIONS] = with_grpc_options(os.environ)[GRPC_OPTIONS]
+    ready: Future[Cluster | None] = Future()
+    ended: Future[Outcome] = Future()
+
+    def on_ready(roster: Roster) -> None:
+        addresses = {name: member.address for name, member in roster.items() if member.address}
+        ready.set_result(Cluster(plan.cluster([member.task for member in roster.values()], addresses)))
+
+    def supervise() -> None:
+        try:
+            ended.set_result(run(context, on_ready))
+        except Exception as error:
+            ended.set_exception(error)
+        if not ready.done():
+            ready.set_result(None)
+
+    with tempfile.TemporaryDirectory(prefix="tf-launch-") as scratch:
+        context = Context(Request(parsed, out=Path(out or scratch), trace="off", quiet=True))
+        threading.Thread(target=supervise, daemon=True).start()
+        try:
+            if started := ready.result():
+                yield started
+        finally:
+            context.dismissed = True
+            context.wake()
+            if failure := ended.result().failure:
+                parts = [
+                    f"{failure.task or 'the cluster'}: {failure.reason}",
+                    failure.details,
+                    failure.diagnosis,
+                ]
+                raise LaunchError("\n".join(filter(None, parts)))

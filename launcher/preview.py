@@ -1,0 +1,29 @@
+"""What `launch check` prints."""
+
+from launcher import plan
+from launcher.spec import Spec
+from launcher.spec.address import LOCALHOST
+from launcher.text import columns, listing, plural
+
+
+def describe(spec: Spec) -> str:
+    planned = plan.tasks(spec)
+    rows = [["task", "runs", "address", ""]]
+    for task in planned:
+        job = spec.cluster.get(task.job)
+        address = str(task.address or "this machine")
+        if job and spec.backend == "slurm" and isinstance(job.tasks, int):
+            address = "a Slurm node"
+        if task.address and not task.address.port:
+            address += ", a free port"
+        remarks = ["has stdin and stdout"] if task.lead else []
+        remarks += [plural(job.threads, "thread")] if job and job.threads else []
+        remarks += [plural(job.gpus, "GPU")] if job and job.gpus else []
+        rows.append(
+            [task.name, task.run.replace("attached", "server (already up)"), address, ", ".join(remarks)]
+        )
+    lines = [columns(rows), "", f"Backend: {spec.backend}."]
+    lines[-1] += f" The run ends with {listing([task.name for task in planned if task.waited], 4)}."
+    if spec.expose or spec.backend == "slurm" or any(task.machine != LOCALHOST for task in planned):
+        lines.append("The servers' ports are open to the network, and take orders from anybody on it.")
+    return "\n".join(lines)

@@ -1,0 +1,151 @@
+"""The report in one screen."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from launcher.reports.screen import plain, render, table
+from launcher.text import duration, plural, short_name, shorten, size
+from launcher.timing.model import Report, TaskRow
+
+_STATUS_STYLES = {"succeeded": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
+_MOST_STEPS, _MOST_TASKS, _MOST_OPS, _MOST_TRANSFERS = 5, 8, 3, 3
+_BAR_WIDTH = 12
+
+
+def summary(report: Report, folder: Path, stream: int) -> str:
+    return render(_sections(report), stream) + render(
+        [plain(f"report: {folder / 'report.html'}")], stream, False
+    )
+
+
+def failure(report: Report, stream: int) -> str:
+    """Last on the screen, where the eye is."""
+    if not (failed := report.failure):
+        return ""
+    is_traceback = failed.reason.startswith("raised")
+    # A traceback ends with its message, which need not stand twice.
+    reason = failed.reason.partition(":")[0] if is_traceback else failed.reason
+    parts = [plain(f"launch: {failed.task + ' ' if failed.task else ''}{reason}", "bold red")]
+    if failed.details and is_traceback:
+        parts.insert(0, plain(failed.details.rstrip()))
+    elif failed.details:
+        parts += [plain("Its last log lines:" if failed.task else "")] * bool(failed.task)
+        parts += [plain(f"  {line}") for line in failed.details.splitlines()]
+    if failed.diagnosis:
+        parts.append(plain(f"launch: hint: {failed.diagnosis}", "bold"))
+    return render(["", *parts], stream, wrap=False)
+
+
+def _sections(report: Report) -> Iterator[RenderableType]:
+    name = Path(report.command[0]).name if report.command else "the run"
+    phases = ", ".join(f"{phase.name} {phase.seconds:.1f} s" for phase in report.phases)
+    yield ""
+    yield (
+        plain(f"{name} ", "bold")
+        + plain(report.status, _STATUS_STYLES[report.status])
+        + plain(f" after {duration(report.wall_s * 1000)}" + (f": {phases}" if phases else ""))
+    )
+    if report.attempts > 1:
+        yield plain(f"{report.attempts} attempts; restarting took {duration(report.time_lost_s * 1000)}")
+        for number, attempt in list(enumerate(report.attempt_log, 1))[-_MOST_STEPS:]:
+            how = f"{attempt.failure.task} {attempt.failure.reason}" if attempt.failure else "ran to the end"
+            yield plain(f"  attempt {number}, {duration(attempt.wall_s * 1000)}: {how}")
+    for section in (_findings, _steps, _tasks, _ops):
+        if parts := list(section(report)):
+            yield from ["", *parts]
+    yield ""
+    for note in report.notes:
+        yield plain(note, "dim")
+
+
+def _findings(report: Report) -> Iterator[RenderableType]:
+    for finding in report.findings:
+        yield plain(f"! {finding.text}", "bold yellow")
+        yield Padding(plain(f"{finding.evidence} {finding.advice}"), (0, 0, 0, 2))
+
+
+def _steps(report: Report) -> Iterator[RenderableType]:
+    rows = [
+        [
+            shorten(step.name, 44),
+            f"{step.count:,}",
+            *map(_time, (step.first_ms, step.p50_ms, step.p95_ms)),
+            f"{step.items_per_s:,.0f}" if step.items_per_s else "",
+        ]
+        for step in report.steps[:_MOST_STEPS]
+    ]
+    if rows:
+        yield table(["step", "calls", "first", "p50", "p95", "items/s"], rows)
+    yield from _rest(len(report.steps) - _MOST_STEPS, "more step")
+
+
+def _tasks(report: Report) -> Iterator[RenderableType]:
+    busiest = sorted(report.tasks, key=lambda task: (-(task.compute_ms or 0), -(task.cpu_s or 0)))[
+        :_MOST_TASKS
+    ]
+    has_hosts = len({task.host for task in report.tasks}) > 1
+    rows = [
+        [
+            task.name,
+            task.host if has_hosts else "",
+            "-" if task.cpu_s is None else f"{task.cpu_s:,.1f} s",
+            "-" if task.peak_rss_mb is None else size(task.peak_rss_mb * 1e6),
+            *map(_time, (task.compute_ms, task.transfer_ms, task.idle_ms)),
+            _bar(task),
+        ]
+        for task in report.tasks
+        if task in busiest
+    ]
+    if rows:
+        yield table(
+            ["task", "host", "CPU", "memory", "compute", "transfer", "idle", ""], rows, text_columns=2
+        )
+    yield from _rest(len(report.tasks) - _MOST_TASKS, "less busy task")
+    if traced := report.traced_step:
+        calls = plural(traced.calls, "traced call")
+        yield plain(
+            f"The split is of {shorten(traced.name, 40)}: {duration(traced.mean_ms)} over {calls}.", "dim"
+        )
+
+
+def _ops(report: Report) -> Iterator[RenderableType]:
+    main = [op for op in report.ops if report.traced_step and op.step == report.traced_step.name]
+    rows = [
+        [f"{shorten(op.name, 44)} ({op.type})", short_name(op.task), _time(op.ms_per_step), ""] for op in main
+    ]
+    rows = rows[:_MOST_OPS] + [
+        [
+            f"{shorten(transfer.largest, 44)} (sent)",
+            f"{short_name(transfer.source)} > {short_name(transfer.destination)}",
+            _time(transfer.ms_per_step),
+            "size unknown" if transfer.bytes_per_step is None else size(transfer.bytes_per_step),
+        ]
+        for transfer in report.transfers[:_MOST_TRANSFERS]
+    ]
+    if rows:
+        yield table(["top ops and transfers", "where", "per step", ""], rows, text_columns=2)
+
+
+def _bar(task: TaskRow) -> Text:
+    if task.compute_ms is None or task.idle_ms is None:
+        return Text()
+    busy_ms = task.compute_ms + (task.transfer_ms or 0)
+    computing, busy = (
+        round(_BAR_WIDTH * ms / ((busy_ms + task.idle_ms) or 1)) for ms in (task.compute_ms, busy_ms)
+    )
+    return Text.assemble(
+        ("#" * computing, "blue"), ("=" * (busy - computing), "yellow"), ("." * (_BAR_WIDTH - busy), "dim")
+    )
+
+
+def _rest(count: int, noun: str) -> Iterator[RenderableType]:
+    if count > 0:
+        yield plain(f"and {plural(count, noun)}", "dim")
+
+
+def _time(ms: float | None) -> str:
+    return "-" if ms is None else duration(ms)

@@ -1,0 +1,1 @@
+"""One loop over one queue of messages: start, watch, restart, stop."""

@@ -1,0 +1,72 @@
+"""What all the attempts of a run share."""
+
+import queue
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher import backends, protocol
+from launcher.events import Event, Message, Notice, TraceMode
+from launcher.run_folder import LOG_LIMIT, Appender, RunFolder
+from launcher.spec import Spec
+from launcher.supervisor.console import Console
+from launcher.supervisor.links import Inbox
+from launcher.supervisor.relays import StdinRelay
+from launcher.timing.ledger import Ledger
+
+# `timeout` and `make` may deliver one signal twice, which is no second Ctrl-C.
+_ECHO_S = 0.1
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    script: str = ""  # none for a cluster that lives inside another program
+    arguments: Sequence[str] = ()
+    out: Path | None = None
+    trace: TraceMode = "sample"
+    quiet: bool = False
+    verbose: bool = False
+
+
+class Context:
+    def __init__(self, request: Request) -> None:
+        self.request, self.spec = request, request.spec
+        self.began = time.time()
+        self.folder = RunFolder.create(request.out, Path(request.script).stem or "cluster")
+        self.console = Console(request.quiet, request.verbose)
+        self.backend = backends.for_spec(request.spec)
+        self.inbox: Inbox = queue.SimpleQueue()
+        self.ledger = Ledger()
+        self.stdin = StdinRelay()
+        self.signal: int | None = None
+        self.hurry = False
+        self.dismissed = False  # the program that holds the cluster is done with it
+        self._signalled = float("inf")
+        self._event_log = Appender(self.folder.event_log, self.console.warn)
+        self._logs: dict[str, Appender] = {}
+
+    def record(self, event: Event) -> None:
+        self.ledger.add(event)
+        self._event_log.write(protocol.encode(event))
+
+    def notice(self, text: str) -> None:
+        self.record(Notice(text))
+        self.console.warn(text)
+
+    def log(self, task: str) -> Appender:
+        if task not in self._logs:
+            self._logs[task] = Appender(self.folder.log(task), self.console.warn, LOG_LIMIT)
+        return self._logs[task]
+
+    def on_signal(self, number: int, _frame: object = None) -> None:
+        now = time.monotonic()
+        self.hurry |= number != signal.SIGHUP and now - self._signalled > _ECHO_S
+        self._signalled = min(now, self._signalled)
+        self.signal = self.signal or number
+        self.wake()
+
+    def wake(self) -> None:
+        self.inbox.put((None, Message()))

@@ -1,0 +1,83 @@
+"""Where a task's output goes: all to its log, and what is not noise to the terminal."""
+
+import errno
+import re
+from collections.abc import Callable
+
+from launcher.events import Message
+from launcher.plan import Task
+from launcher.protocol import CloseStdout, Output, Written
+from launcher.run_folder import Appender
+from launcher.supervisor.console import STDERR, STDOUT, Console
+from launcher.supervisor.noise import NoiseFilter
+from launcher.text import printable, short_name, shorten
+
+_LONGEST_LINE = 1 << 16
+_TAIL_BYTES = 1 << 13
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+
+
+class TaskOutput:
+    def __init__(self, task: Task, log: Appender, console: Console, reply: Callable[[Message], None]) -> None:
+        self.log = log
+        self.muted = False
+        self.stack = b""
+        self._task, self._console, self._reply = task, console, reply
+        self._prefix = f"[{short_name(task.name)}] "
+        self._noise = NoiseFilter()
+        self._partial = {"stdout": b"", "stderr": b""}
+        self._tail = b""
+        self._stdout_failed = False
+
+    def take(self, output: Output) -> bool:
+        """True if the job itself said something."""
+        written = Written(output.stream, len(output.data), task=output.task)
+        if output.stream == "stack":
+            self.stack = (self.stack + output.data)[-_LONGEST_LINE:]
+            self._reply(written)
+            return False
+        self.log.write(output.data)
+        own = self._noise.feed(output.data) if output.stream == "stderr" else output.data
+        self._tail = (self._tail + own[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        shown = output.data if self._console.verbose else own
+        if self._task.lead and output.stream == "stdout":
+            self._console.relay(STDOUT, shown, lambda error: self._stdout_done(written, error))
+        elif self.muted and output.stream == "stderr" and not self._console.verbose:
+            self._reply(written)
+        elif self._task.lead:
+            self._console.relay(STDERR, shown, lambda _: self._reply(written))
+        else:
+            lines = self._whole_lines(output.stream, shown)
+            self._console.relay(STDERR, lines, lambda _: self._reply(written), own_line=True)
+        return bool(own)
+
+    def finish(self) -> None:
+        for stream, partial in self._partial.items():
+            if partial:
+                self._console.show(self._whole_lines(stream, b"\n").decode())
+
+    def last_lines(self, count: int = 10) -> str:
+        lines = _COLOUR.sub("", self._tail.decode(errors="replace")).splitlines()
+        return "\n".join([shorten(line, 500) for line in lines if line.strip()][-count:])
+
+    def _whole_lines(self, stream: str, data: bytes) -> bytes:
+        lines, newline, rest = (self._partial[stream] + data).rpartition(b"\n")
+        lines += newline
+        if len(rest) > _LONGEST_LINE:
+            lines, rest = lines + rest + b"\n", b""
+        self._partial[stream] = rest
+        if not lines:
+            return b""
+        text = _COLOUR.sub("", lines.decode(errors="replace"))
+        if "\r" in text:  # Of a progress bar, the last state is enough.
+            text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+        text = printable(text.replace("\b", ""))[:-1]
+        return (self._prefix + text.replace("\n", "\n" + self._prefix) + "\n").encode()
+
+    def _stdout_done(self, written: Written, error: OSError | None) -> None:
+        self._reply(written)
+        if error and not self._stdout_failed:
+            self._stdout_failed = True
+            if error.errno == errno.EPIPE:  # The script finds its own stdout closed, as under python.
+                self._reply(CloseStdout(task=written.task))
+            self._console.warn(f"cannot write to stdout: {error.strerror}. The output so far is in the log.")

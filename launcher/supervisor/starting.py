@@ -1,0 +1,150 @@
+"""Bringing a cluster up: agents, ports, processes, readiness."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from launcher import plan, protocol
+from launcher.events import AttemptBegan, PhaseEnded, Planned
+from launcher.plan import Task
+from launcher.spec import Address, resolved
+from launcher.spec.address import LOCALHOST
+from launcher.supervisor import stalls
+from launcher.supervisor.blame import Fault
+from launcher.supervisor.links import Link
+from launcher.supervisor.loop import Loop
+from launcher.supervisor.output import TaskOutput
+from launcher.supervisor.roster import Member
+from launcher.text import plural
+
+
+class Starter:
+    def __init__(self, loop: Loop, planned: Sequence[Task], attempt: int) -> None:
+        self._loop, self._context, self._spec = loop, loop.context, loop.context.spec
+        self._planned, self._attempt = planned, attempt
+        self._deadline = time.monotonic() + self._spec.start_timeout
+        self._stdin_fd: int | None = None
+
+    def start(self) -> bool:
+        """False if a fault or a signal came first."""
+        began = time.monotonic()
+        self._record_plan()
+        self._connect()
+        if not (self._greet() and self._reserve()):
+            return False
+        self._context.record(PhaseEnded("connect"))
+        self._spawn()
+        roster = self._loop.roster
+        if not self._wait(lambda: all(member.started or not member.spawned for member in roster.values())):
+            return False
+        self._context.record(PhaseEnded("import"))
+        if not self._wait(lambda: all(member.ready for member in roster.values())):
+            return False
+        self._context.record(PhaseEnded("servers"))
+        count = plural(len(roster.where(lambda member: member.task.job)), "task")
+        self._context.console.say(f"{count} ready in {time.monotonic() - began:.1f} s")
+        for member in roster.where(lambda member: member.is_script):
+            member.tell(protocol.Go())
+        return True
+
+    def _wait(self, done: Callable[[], bool]) -> bool:
+        loop, context = self._loop, self._context
+
+        def is_called_off() -> bool:
+            return bool(loop.faults or context.signal or context.dismissed)
+
+        if not loop.run_until(lambda: done() or is_called_off(), self._deadline - time.monotonic()):
+            missing = loop.roster.where(lambda member: not member.link.reserved)
+            missing = missing or loop.roster.where(lambda member: not member.ready)
+            loop.fail(stalls.never_ready(missing, self._spec.start_timeout))
+        return not is_called_off()
+
+    def _record_plan(self) -> None:
+        tasks = [Planned(task.name, task.run, task.machine, task.lead) for task in self._planned]
+        self._context.record(AttemptBegan(tasks))
+
+    def _connect(self) -> None:
+        loop, context = self._loop, self._context
+        machines = [task.machine for task in self._planned if task.run != "attached"] or [LOCALHOST]
+        has_local_lead = any(task.lead and task.machine == LOCALHOST for task in self._planned)
+        for machine in dict.fromkeys(machines):
+            with contextlib.ExitStack() as stack:
+                shared = []
+                if machine == LOCALHOST and has_local_lead:
+                    self._stdin_fd = os.dup(0)
+                    shared.append(self._stdin_fd)
+                    stack.callback(os.close, self._stdin_fd)
+                loop.links[machine] = Link(
+                    machine, context.backend.agent_command(machine), context.inbox, shared
+                )
+        for task in self._planned:
+            link = loop.links[machines[0] if task.run == "attached" else task.machine]
+            output = TaskOutput(task, context.log(task.name), context.console, link.send)
+            loop.roster[task.name] = Member(task, link, output)
+
+    def _greet(self) -> bool:
+        links = self._loop.links.values()
+        if not self._wait(lambda: all(link.hello or link.closed for link in links)):
+            return False
+        for link in links:
+            if link.closed:
+                why = self._context.backend.explain_failure(
+                    link.machine, link.closed.code, link.closed.stderr
+                )
+                self._loop.fail(Fault(None, why, time.time()))
+        return not self._loop.faults
+
+    def _reserve(self) -> bool:
+        loop = self._loop
+        for machine, link in loop.links.items():
+            here = [task for task in self._planned if task.machine == machine and task.run != "attached"]
+            link.send(protocol.Reserve({task.name: task.address.port for task in here if task.address}))
+        if not self._wait(lambda: all(link.reserved for link in loop.links.values())):
+            return False
+        hosts = {machine: link.hello for machine, link in loop.links.items() if link.hello}
+        for name, member in loop.roster.items():
+            if (address := member.task.address) and member.link.reserved:
+                port = member.link.reserved.ports.get(name, address.port)
+                member.address = Address(self._context.backend.peer_host(address, hosts), port)
+        return True
+
+    def _spawn(self) -> None:
+        loop, context, spec = self._loop, self._context, self._spec
+        addresses = {name: member.address for name, member in loop.roster.items() if member.address}
+        with contextlib.suppress(OSError):  # The event log reports a full disk.
+            context.folder.write(
+                "spec.yaml", resolved.to_yaml(spec, plan.cluster(self._planned, addresses, "evaluator"))
+            )
+        is_local = all(task.machine == LOCALHOST for task in self._planned)
+        orders = {}
+        for machine, link in loop.links.items():
+            assert link.hello
+            orders[link] = protocol.Start(
+                plan.processes(
+                    spec,
+                    self._planned,
+                    addresses,
+                    machine,
+                    link.hello,
+                    context.request.arguments,
+                    self._attempt,
+                ),
+                plan.cluster(self._planned, addresses),
+                context.request.script,
+                os.getcwd(),
+                os.path.abspath(context.folder.path),
+                context.request.trace,
+                spec.freeze_timeout,
+                closed=is_local and not spec.expose and all(each.is_loopback for each in addresses.values()),
+                terminals=context.console.terminals(),
+                stdin_fd=self._stdin_fd if machine == LOCALHOST else None,
+            )
+        for link, order in orders.items():
+            link.send(order)
+        for member in loop.roster.values():
+            member.spawned = member.task.run != "attached"
+            if not member.spawned:
+                loop.probe(member)
+            elif member.task.lead and member.task.machine != LOCALHOST:
+                context.stdin.connect(member)

@@ -1,0 +1,1 @@
+"""Events to one summary: steps, tasks, ops, transfers, critical path and findings."""

@@ -1,0 +1,107 @@
+"""A run's events, folded as they come. The live run and `launch report` both build their report from it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from launcher import events
+from launcher.text import short_name
+from launcher.timing.model import AttemptRow, Phase
+from launcher.timing.series import Thinned
+from launcher.timing.steps import StepBook
+
+_MOST_NOTICES = 100
+
+
+@dataclass
+class TaskAccount:
+    planned: events.Planned
+    earlier_cpu_s: float = 0
+    cpu_s: float | None = None  # in the current attempt
+    peak_mb: float | None = None
+    sampled: float | None = None
+    cores: Thinned = field(default_factory=Thinned)
+    resident_mb: Thinned = field(default_factory=Thinned)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.run: events.RunBegan | None = None
+        self.end: events.RunEnded | None = None
+        self.began = self.latest = 0.0
+        self.damaged_lines = 0
+        self.attempts: list[AttemptRow] = []
+        self.tasks: dict[str, TaskAccount] = {}
+        self.steps = StepBook()
+        self.metrics: dict[str, Thinned] = {}
+        self.clocks: dict[str, events.Clock] = {}
+        self.notices: list[str] = []
+
+    @classmethod
+    def of(cls, stored: Iterable[events.Event | None]) -> "Ledger":
+        ledger = cls()
+        for event in stored:
+            if event:
+                ledger.add(event)
+            else:
+                ledger.damaged_lines += 1
+        return ledger
+
+    def add(self, event: events.Event) -> None:
+        self.began = self.began or event.time
+        self.latest = max(self.latest, event.time)
+        elapsed_s = round(event.time - self.began, 3)
+        attempt = self.attempts[-1] if self.attempts else AttemptRow(0, 0, [], None)
+        match event:
+            case events.RunBegan():
+                self.run = event
+            case events.AttemptBegan():
+                self._begin_attempt(event, elapsed_s)
+            case events.PhaseEnded():
+                before_s = attempt.began_s + sum(phase.seconds for phase in attempt.phases)
+                attempt.phases.append(Phase(event.name, round(elapsed_s - before_s, 3)))
+            case events.Clock():
+                self.clocks[event.host] = event
+            case events.Usage():
+                for name, sample in event.tasks.items():
+                    if name in self.tasks:
+                        _add_usage(self.tasks[name], elapsed_s, *sample)
+            case events.Exited() if event.task in self.tasks:
+                task = self.tasks[event.task]
+                task.cpu_s, task.peak_mb = event.cpu_s, max(task.peak_mb or 0, event.peak_rss_mb)
+            case events.Steps():
+                self._add_steps(event, elapsed_s)
+            case events.Notice() if len(self.notices) < _MOST_NOTICES:
+                self.notices.append(event.text)
+            case events.AttemptEnded():
+                attempt.wall_s, attempt.failure = round(elapsed_s - attempt.began_s, 3), event.failure
+            case events.RunEnded():
+                self.end = event
+
+    def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
+        self.attempts.append(AttemptRow(elapsed_s, 0, [], None))
+        self.steps.restart()
+        for planned in event.tasks:
+            task = self.tasks.setdefault(planned.name, TaskAccount(planned))
+            if task.cpu_s is not None:
+                task.earlier_cpu_s, task.cpu_s, task.sampled = task.earlier_cpu_s + task.cpu_s, 0, None
+            if planned.lead:
+                self.steps.lead = planned.name
+
+    def _add_steps(self, event: events.Steps, elapsed_s: float) -> None:
+        self.steps.add(event)
+        for name, points in event.metrics.items():
+            label = name if event.task == self.steps.lead else f"{name} ({short_name(event.task)})"
+            series = self.metrics.setdefault(label, Thinned())
+            for before_s, value in points:
+                series.add(
+                    round(elapsed_s - before_s, 3), value if value is None or math.isfinite(value) else None
+                )
+
+
+def _add_usage(task: TaskAccount, when: float, cpu_s: float, resident_mb: float) -> None:
+    if task.sampled is not None and when > task.sampled:
+        task.cores.add(when, round(max(0, cpu_s - (task.cpu_s or 0)) / (when - task.sampled), 2))
+    task.resident_mb.add(when, resident_mb)
+    task.sampled, task.cpu_s = when, max(cpu_s, task.cpu_s or 0)
+    task.peak_mb = max(task.peak_mb or 0, resident_mb)

@@ -1,0 +1,136 @@
+"""`report.json`, format 1. docs/report.md describes each key. None means "not measured", never zero."""
+
+from msgspec import Struct
+
+from launcher.events import Failure, Status, StepKind
+
+Points = list[tuple[float, float | None]]
+
+
+class TaskRow(Struct, kw_only=True):
+    name: str
+    run: str
+    host: str
+    cpu_s: float | None
+    peak_rss_mb: float | None
+    compute_ms: float | None = None
+    transfer_ms: float | None = None
+    idle_ms: float | None = None
+    straggler: bool = False
+
+
+class StepRow(Struct, kw_only=True):
+    name: str
+    kind: StepKind
+    task: str
+    count: int
+    first_ms: float
+    p25_ms: float | None
+    p50_ms: float | None
+    p75_ms: float | None
+    p95_ms: float | None
+    total_ms: float
+    items_per_s: float | None
+    graph_grew: int
+    p50_ms_by_task: dict[str, float | None]
+
+
+class OpRow(Struct):
+    task: str
+    name: str
+    type: str
+    step: str
+    count: int
+    total_ms: float
+    ms_per_step: float
+
+
+class ScopeRow(Struct):
+    task: str
+    name: str
+    ms_per_step: float
+
+
+class TransferRow(Struct):
+    source: str
+    destination: str
+    bytes_per_step: int | None
+    ms_per_step: float
+    count_per_step: float
+    largest: str
+
+
+class PathRow(Struct):
+    task: str
+    name: str
+    type: str
+    ms: float
+
+
+class Finding(Struct):
+    kind: str
+    text: str
+    evidence: str
+    advice: str
+
+
+class TracedStep(Struct):
+    """The step that the split, the transfers and the critical path are of."""
+
+    name: str
+    source: str
+    calls: int
+    mean_ms: float
+
+
+class Phase(Struct):
+    name: str
+    seconds: float
+
+
+class AttemptRow(Struct):
+    began_s: float
+    wall_s: float
+    phases: list[Phase]
+    failure: Failure | None
+
+
+class ClockRow(Struct):
+    host: str
+    offset_ms: float
+    error_ms: float
+
+
+class Charts(Struct):
+    step_ms: dict[str, Points]
+    metrics: dict[str, Points]
+    cpu_cores: dict[str, Points]
+    rss_mb: dict[str, Points]
+
+
+class Report(Struct, kw_only=True):
+    format: int
+    status: Status
+    exit_code: int | None
+    attempts: int
+    wall_s: float
+    failure: Failure | None
+    command: list[str]
+    backend: str
+    began: str
+    findings: list[Finding] = []
+    warnings: list[str] = []
+    notes: list[str] = []
+    notices: list[str]
+    phases: list[Phase]
+    attempt_log: list[AttemptRow]
+    time_lost_s: float
+    tasks: list[TaskRow]
+    steps: list[StepRow]
+    traced_step: TracedStep | None = None
+    ops: list[OpRow] = []
+    scopes: list[ScopeRow] = []
+    transfers: list[TransferRow] = []
+    critical_path: list[PathRow] = []
+    clocks: list[ClockRow]
+    charts: Charts

@@ -1,0 +1,89 @@
+"""A Ledger to a Report."""
+
+import datetime
+
+from msgspec.structs import replace
+
+from launcher.events import FORMAT, Failure
+from launcher.text import plural
+from launcher.timing.ledger import Ledger, TaskAccount
+from launcher.timing.model import Charts, ClockRow, Report, TaskRow
+
+_CUT_OFF = Failure(None, "the record stops short: the launcher was killed, or is still running")
+
+
+def summarise(ledger: Ledger) -> Report:
+    run, end, wall_s = ledger.run, ledger.end, round(ledger.latest - ledger.began, 3)
+    attempts = [
+        replace(each, wall_s=each.wall_s or round(wall_s - each.began_s, 3)) for each in ledger.attempts
+    ]
+    report = Report(
+        format=FORMAT,
+        status=end.status if end else "interrupted",
+        exit_code=end.exit_code if end else None,
+        attempts=len(attempts),
+        wall_s=wall_s,
+        failure=end.failure if end else _CUT_OFF,
+        command=run.command if run else [],
+        backend=run.backend if run else "",
+        began=datetime.datetime.fromtimestamp(ledger.began, datetime.UTC).isoformat(timespec="seconds"),
+        notices=ledger.notices,
+        phases=attempts[-1].phases if attempts else [],
+        attempt_log=attempts,
+        time_lost_s=_time_lost(ledger),
+        tasks=list(map(_task_row, ledger.tasks.values())),
+        steps=ledger.steps.rows(),
+        clocks=[
+            ClockRow(host, round(clock.offset_s * 1000, 3), round(clock.error_s * 1000, 3))
+            for host, clock in ledger.clocks.items()
+        ],
+        charts=_charts(ledger),
+    )
+    if ledger.damaged_lines:
+        report.notes.append(f"events.jsonl has {plural(ledger.damaged_lines, 'line')} cut off or damaged.")
+    if any(task.run == "attached" for task in report.tasks):
+        report.notes.append(
+            "Attached servers were not started by launch: no CPU time, memory or logs for them."
+        )
+    return report
+
+
+def _task_row(task: TaskAccount) -> TaskRow:
+    return TaskRow(
+        name=task.planned.name,
+        run=task.planned.run,
+        host=task.planned.host,
+        cpu_s=None if task.cpu_s is None else round(task.earlier_cpu_s + task.cpu_s, 3),
+        peak_rss_mb=task.peak_mb,
+    )
+
+
+def _time_lost(ledger: Ledger) -> float:
+    """From the end of each attempt's job to the start of the next one's. Work that is redone is not known."""
+    lost_s, stopped_s = 0.0, None
+    for attempt in ledger.attempts:
+        at_s = attempt.began_s
+        for phase in attempt.phases:
+            if phase.name == "job":
+                lost_s += at_s - (
+                    at_s if stopped_s is None and attempt is ledger.attempts[0] else stopped_s or 0
+                )
+                stopped_s = at_s + phase.seconds
+            at_s += phase.seconds
+    return round(lost_s, 3)
+
+
+def _charts(ledger: Ledger) -> Charts:
+    means = {name: ledger.steps.foremost(name)[1].means.points() for name in ledger.steps.tallies}
+    return Charts(
+        step_ms={
+            name: [(at + 2, round(us / 1000, 3)) for at, us in points]
+            for name, points in means.items()
+            if points
+        },
+        metrics={name: series.points for name, series in ledger.metrics.items()},
+        cpu_cores={name: task.cores.points for name, task in ledger.tasks.items() if task.cores.points},
+        rss_mb={
+            name: task.resident_mb.points for name, task in ledger.tasks.items() if task.resident_mb.points
+        },
+    )
