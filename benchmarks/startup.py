@@ -1,4 +1,4 @@
-"""Start a cluster, run one small step and exit: whole commands, beside an import and an interpreter per server."""
+"""Start a cluster, run one small step and exit, beside an import and an interpreter per server."""
 
 import subprocess
 import sys

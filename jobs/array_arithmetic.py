@@ -25,12 +25,13 @@ a, b = np.random.default_rng(0).standard_normal((2, args.size))
 shares = zip(devices, np.array_split(a, len(devices)), np.array_split(b, len(devices)), strict=True)
 
 with tf.Graph().as_default() as graph:
-    feeds, totals, additions = {}, [], []
+    feeds = {}
+    totals, additions = [], []
     for device, a_share, b_share in shares:
         with tf.device(device):
             # Fed once, not written into the graph as constants, so the graph stays small.
             a_in, b_in = (tf.compat.v1.placeholder(tf.float64, a_share.shape) for _ in range(2))
-            feeds |= {a_in: a_share, b_in: b_share}
+            feeds[a_in], feeds[b_in] = a_share, b_share
             total, addend = tf.Variable(a_in, name="a"), tf.Variable(b_in, name="b")
             totals.append(total)
             additions.append(total.assign_add(addend, read_value=False, name="add"))

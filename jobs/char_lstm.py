@@ -81,7 +81,8 @@ class Model:
         return {self.ids: window[:-1], self.targets: window[1:]}
 
     def write(self, session: Any, first: int, count: int) -> list[int]:
-        random, written, state = np.random.default_rng(0), [first], []
+        random, written = np.random.default_rng(0), [first]
+        state: list[Any] = []
         for _ in range(count):
             feed = {self.ids: [written[-1:]], **dict(zip(self.state_in, state, strict=False))}
             logits, state = session.run([self.logits, self.state_out], feed)

@@ -74,7 +74,7 @@ def main() -> None:
 @click.argument("spec", type=_PATH)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="JOB.py")
 @click.pass_context
-def run(ctx: click.Context, spec: Path, command: tuple[str, ...], **options: Any) -> None:
+def run(ctx: click.Context, /, spec: Path, command: tuple[str, ...], **options: Any) -> None:
     """Run JOB.py on the cluster that SPEC describes."""
     from launcher import arguments
 

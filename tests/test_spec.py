@@ -74,6 +74,8 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         ("cluster:\n  a: [host: 2222]", 2, "remove the space after the colon: host:2222"),
         ("cluster:\n  a: host: 2222", 2, "remove the space after the colon: host:2222"),
         ("cluster:\n\ta: 1", 2, "indent with spaces"),
+        ("cluster:\n  a:\xa01\n  b: 1", 2, "no-break space"),
+        ("```yaml\ncluster: {a: 1}\n```", 1, "remove this line"),
         ("", 1, "empty"),
         ("# nothing\n", 1, "empty"),
         ("worker: 2", 1, "goes under `cluster:`"),
@@ -136,7 +138,7 @@ def test_an_address_survives_being_written(host, port):
 
 
 def test_the_published_schema_is_the_models():
-    assert json.loads((SPECS / "spec.schema.json").read_text()) == json_schema(), "run `make schema`"
+    assert json.loads((SPECS / "spec.schema.json").read_text()) == json.loads(json.dumps(json_schema())), "run `make schema`"
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import socket
 import sys
 
@@ -58,7 +59,7 @@ def _any_interface() -> socket.socket:
 def _owner(port: int) -> str:
     with contextlib.suppress(psutil.Error):
         for claim in psutil.net_connections("unix"):
-            if str(claim.laddr) == f"@{_claim(port)}" and claim.pid:
+            if str(claim.laddr) == f"@{_claim(port)}" and claim.pid not in (None, os.getpid()):
                 return f"another launch (its agent has pid {claim.pid})"
         users = [c for c in psutil.net_connections("tcp") if c.laddr and c.laddr.port == port and c.pid]
         for user in sorted(users, key=lambda connection: connection.status != psutil.CONN_LISTEN):

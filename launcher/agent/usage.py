@@ -21,7 +21,7 @@ def watch(children: Sequence[Child], freeze_timeout: float, send: Callable[[Mess
     stopped_s: dict[str, float] = {}
     while True:
         time.sleep(_INTERVAL_S)
-        samples = {}
+        samples: dict[str, tuple[float, float]] = {}
         for child in children:
             if not child.pid or child.exited:
                 continue

@@ -63,7 +63,7 @@ class Channel:
                 for tick in self.on_tick:
                     self.safely(tick)
 
-    def safely(self, function: Callable[..., None], *arguments: object) -> None:
+    def safely(self, function: Callable[..., object], *arguments: object) -> None:
         """A fault in our measuring must not end the user's job."""
         try:
             function(*arguments)

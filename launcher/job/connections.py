@@ -63,7 +63,7 @@ def install(channel: Channel, windows: Windows, closed: bool, servers: list[Any]
     @around(Server, "__init__")
     def create(original: Function, server: Any, *args: Any, start: bool = True, **kwargs: Any) -> None:
         if len(args) == 6:  # `start` was passed by position.
-            args, start = args[:5], args[5]
+            args, start = args[:-1], args[-1]
         original(server, *args, start=False, **kwargs)
         lock()
         servers.append(server)

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from launcher.reports.screen import plain, render, table
+from launcher.reports.screen import Cell, plain, render, table
 from launcher.text import duration, plural, short_name, shorten, size
 from launcher.timing.model import Report, TaskRow
 
@@ -88,7 +88,7 @@ def _tasks(report: Report) -> Iterator[RenderableType]:
         :_MOST_TASKS
     ]
     has_hosts = len({task.host for task in report.tasks}) > 1
-    rows = [
+    rows: list[list[Cell]] = [
         [
             task.name,
             task.host if has_hosts else "",

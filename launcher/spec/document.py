@@ -110,10 +110,16 @@ def _explain(error: yaml.MarkedYAMLError, source: bytes) -> str:
     line, problem, context = lines[number - 1], error.problem or "", error.context or ""
     if re.match(r"[ -]*\t", line):
         return f"{number}: YAML does not allow tabs here; indent with spaces"
-    if "\xa0" in line:
-        return f"{number}: this line has a no-break space; replace it with a plain one"
+    # YAML often stumbles a line or two after these.
+    for earlier in range(number, 0, -1):
+        if re.search(r"^\s*\xa0|[:-]\xa0", lines[earlier - 1]):
+            return f"{earlier}: this line has a no-break space; replace it with a plain one"
+        if foreign := re.match(r"\s*(```|//|/\*)", lines[earlier - 1]):
+            return f"{earlier}: {foreign[1]} is not YAML; remove this line, or begin it with #"
     if "mapping values" in problem and line.count(": ") > 1 and (spaced := _SPACED_PORT.search(line)):
         return f"{number}: remove the space after the colon: {spaced[1]}:{spaced[2]}"
+    if "nesting depth" in problem:
+        return f"{number}: a spec may nest {MAX_DEPTH} deep"
     if "single document" in context:
         return f"{number}: a spec is one YAML document; remove this `---` or what follows it"
     if "undefined alias" in problem:

@@ -77,10 +77,10 @@ class Spec(_Section, frozen=True):
     env: Env = {}
     args: Args = ()
     restarts: Annotated[int, Meta(ge=0, le=1000, description="Whole-cluster restarts after a lost task")] = 0
-    start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120
-    freeze_timeout: Annotated[Seconds, Meta(description="Seconds that a task may fail to answer")] = 30
-    grace_period: Annotated[Seconds, Meta(description="Seconds that scripts get after a signal")] = 10
-    stall_notice: Annotated[Seconds, Meta(description="Seconds of silence before stacks are shown")] = 120
+    start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120.0
+    freeze_timeout: Annotated[Seconds, Meta(description="Seconds that a task may fail to answer")] = 30.0
+    grace_period: Annotated[Seconds, Meta(description="Seconds that scripts get after a signal")] = 10.0
+    stall_notice: Annotated[Seconds, Meta(description="Seconds of silence before stacks are shown")] = 120.0
     expose: Annotated[bool, Meta(description="Let other hosts reach a cluster on this machine")] = False
     python: Python = None
     workdir: Workdir = None

@@ -97,10 +97,10 @@ class _Reader:
                 if number.is_integer() and least <= number <= most:
                     return int(number)
                 expected = f"a whole number from {least} to {most:,}"
-            case types.FloatType(le=int(most) | float(most)):
-                if 0 < number <= most:
+            case types.FloatType(le=longest) if longest:
+                if 0 < number <= longest:
                     return number
-                expected = f"a number of seconds, with no unit, above 0 and up to {most:,.0f}"
+                expected = f"a number of seconds, with no unit, above 0 and up to {longest:,.0f}"
             case _:
                 return text
         self._fail(node, key, f"'{shorten(text)}' is not {expected}")
