@@ -138,7 +138,9 @@ def test_an_address_survives_being_written(host, port):
 
 
 def test_the_published_schema_is_the_models():
-    assert json.loads((SPECS / "spec.schema.json").read_text()) == json.loads(json.dumps(json_schema())), "run `make schema`"
+    assert json.loads((SPECS / "spec.schema.json").read_text()) == json.loads(json.dumps(json_schema())), (
+        "run `make schema`"
+    )
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)

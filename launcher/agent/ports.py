@@ -20,14 +20,15 @@ class Reservations:
 
     def reserve(self, port: int | None) -> int:
         try:
-            if port and sys.platform == "linux":
-                # Another launch could bind over our socket too, so fixed ports are also claimed by name.
-                self._hold(socket.socket(socket.AF_UNIX)).bind(f"\0{_claim(port)}")
             holder = self._hold(_any_interface())
             # Set late for a free port, so that the kernel picks one that nobody else holds.
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
             holder.bind(("", port or 0))
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            held = int(holder.getsockname()[1])
+            if sys.platform == "linux":
+                # Another launch could bind over our socket too, so the port is also claimed by name.
+                self._hold(socket.socket(socket.AF_UNIX)).bind(f"\0{_claim(held)}")
         except OSError as error:
             if port and error.errno == errno.EADDRINUSE:
                 raise LaunchError(
@@ -37,7 +38,7 @@ class Reservations:
             raise LaunchError(
                 f"cannot use {f'port {port}' if port else 'a port'}: {error.strerror}"
             ) from None
-        return int(holder.getsockname()[1])
+        return held
 
     def _hold(self, sock: socket.socket) -> socket.socket:
         self._held.append(sock)

@@ -30,6 +30,7 @@ class Ledger:
         self.end: events.RunEnded | None = None
         self.began = self.latest = 0.0
         self.damaged_lines = 0
+        self.joined = False
         self.attempts: list[AttemptRow] = []
         self.tasks: dict[str, TaskAccount] = {}
         self.steps = StepBook()
@@ -60,6 +61,8 @@ class Ledger:
             case events.PhaseEnded():
                 before_s = attempt.began_s + sum(phase.seconds for phase in attempt.phases)
                 attempt.phases.append(Phase(event.name, round(elapsed_s - before_s, 3)))
+            case events.Joining():
+                self.joined = True
             case events.Clock():
                 self.clocks[event.host] = event
             case events.Usage():

@@ -11,6 +11,11 @@ from launcher.timing.model import Charts, ClockRow, Report, TaskRow
 
 _CUT_OFF = Failure(None, "the record stops short: the launcher was killed, or is still running")
 
+_NO_WORK = (
+    "no server did any work: the job ran in its own process. Open a Session on $LAUNCH_TARGET or call "
+    "tf.config.experimental_connect_to_cluster, and place ops with tf.device('/job:NAME/task:N')."
+)
+
 
 def summarise(ledger: Ledger) -> Report:
     run, end, wall_s = ledger.run, ledger.end, round(ledger.latest - ledger.began, 3)
@@ -45,7 +50,15 @@ def summarise(ledger: Ledger) -> Report:
         report.notes.append(
             "Attached servers were not started by launch: no CPU time, memory or logs for them."
         )
+    if report.status == "succeeded" and _servers_idled(ledger, report):
+        report.warnings.append(_NO_WORK)
     return report
+
+
+def _servers_idled(ledger: Ledger, report: Report) -> bool:
+    servers = [task for task in report.tasks if task.run != "script"]
+    # A process that the script started may have used them unseen, which would show in their CPU time.
+    return bool(servers) and not ledger.joined and all((task.cpu_s or 0) < 1 for task in servers)
 
 
 def _task_row(task: TaskAccount) -> TaskRow:

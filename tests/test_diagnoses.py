@@ -1,0 +1,93 @@
+"""Each known failure, provoked in real TensorFlow."""
+
+import json
+
+import pytest
+from harness import PROGRAMS
+
+from launcher.supervisor.diagnoses import diagnose
+
+PROVOCATIONS = """
+    import json, traceback
+    import tensorflow as tf
+    import launcher
+
+    v1 = tf.compat.v1
+
+    def on(task, build):
+        with tf.Graph().as_default(), launcher.session() as session, tf.device(f"/job:local/task:{task}"):
+            session.run(build())
+
+    def written_twice():
+        v1.disable_control_flow_v2()
+        return tf.TensorArray(tf.float32, 1).write(0, 1.0).write(0, 2.0).stack()
+
+    def too_large():
+        with tf.device("/job:local/task:0"):
+            large = tf.zeros([v1.placeholder_with_default(2**31 + 8, [])], tf.uint8)
+        return tf.reduce_max(large)
+
+    cases = {
+        "Use one of these": lambda: on(7, lambda: tf.random.normal([])),
+        "cannot run on another task": lambda: on(1, lambda: tf.py_function(lambda: 1.0, [], tf.float32)),
+        "written once": lambda: on(1, written_twice),
+        "over 2 GiB": lambda: on(1, too_large),
+        "tf.contrib went": lambda: tf.contrib,
+        "Session is a TensorFlow 1 name": lambda: tf.Session(),
+        "AdamOptimizer is a TensorFlow 1 name": lambda: tf.train.AdamOptimizer(),
+        "tf.unstack": lambda: on(1, lambda: [each for each in tf.ones([3])]),
+    }
+    errors = {}
+    for words, case in cases.items():
+        try:
+            case()
+        except Exception as error:
+            errors[words] = "".join(traceback.format_exception_only(error))
+    print(json.dumps(errors))
+    cases["Use one of these"]()
+"""
+
+
+def test_errors_in_a_coordinator(work):
+    run = work.launch("cluster: {local: 2}", PROVOCATIONS).ends(1)
+    assert "The spec has: /job:local/task:0, /job:local/task:1." in run.stderr
+    errors = json.loads(run.stdout)
+    assert len(errors) == 8
+    assert {
+        words: error for words, error in errors.items() if words not in (diagnose(error, [], []) or "")
+    } == {}
+
+
+def test_an_ordinary_error_has_no_diagnosis(work):
+    run = work.launch("cluster: {worker: 1}", "int('x')  # BrokenPipeError, 2 GiB").ends(1)
+    assert run.report["failure"]["diagnosis"] is None
+
+
+@pytest.mark.xdist_group("ports 2222 to 2225")
+def test_dialling_an_address_with_no_server(work):
+    run = work.launch("cluster: {local: 4}", PROGRAMS / "in_graph.py").ends(69, within=60)
+    assert "The script dials localhost:2222, where the spec has no server. Its servers are at" in run.stderr
+
+
+def test_starting_a_server_on_a_port_that_a_server_holds(work):
+    spec = "cluster: {ps: {tasks: 1, run: server}}"
+    job = "import tensorflow as tf\ntf.distribute.Server(tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec())"
+    assert "give those jobs `run: script`" in work.launch(spec, job).ends(1).stderr
+
+
+def test_keras_3_fit_under_multi_worker(work):
+    run = work.launch("cluster: {worker: 2}", PROGRAMS / "multi_worker_fit.py").ends(1)
+    assert "TF_USE_LEGACY_KERAS" in run.report["failure"]["diagnosis"]
+
+
+def test_keras_3_fit_under_parameter_server(work):
+    program = (PROGRAMS / "multi_worker_fit.py").read_text()
+    strategy = "ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())"
+    spec = "cluster: {chief: 1, worker: {tasks: 1, run: server}, ps: {tasks: 1, run: server}}"
+    run = work.launch(spec, program.replace("MultiWorkerMirroredStrategy()", strategy)).ends(1)
+    assert "TF_USE_LEGACY_KERAS" in run.report["failure"]["diagnosis"]
+
+
+def test_a_run_in_which_no_server_worked_gets_a_warning(work):
+    job = "import tensorflow as tf\nprint(tf.function(lambda: tf.ones([]) + 1)())"
+    assert "no server did any work" in work.launch("cluster: {local: 2}", job).ends().stderr
