@@ -20,12 +20,14 @@ OPENS_LISTENERS = """
     import tensorflow as tf
 
     own = socket.create_server(("", 0))
-    child = subprocess.Popen([sys.executable, "-c", "import socket; s = socket.create_server(('', 0)); s.accept()"])
+    child = "import socket, time; server = socket.create_server(('', 0)); time.sleep(1000)"
+    subprocess.Popen([sys.executable, "-c", child])
     config = json.loads(os.environ["TF_CONFIG"])
     if "task" in config:
         tf.distribute.MultiWorkerMirroredStrategy()
     else:
         tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(config["cluster"]))
+        tf.ones([])
         tf.distribute.Server.create_local_server()
     time.sleep(1)
     print("running")
@@ -78,7 +80,10 @@ def test_every_listener_is_closed_to_other_hosts(work, hosts, spec, listeners, i
 
 
 def test_the_run_folder_is_private_and_holds_no_secrets(work):
-    spec = "cluster: {worker: 1}\nenv: {API_KEY: hunter2, DB: 'postgres://me:hunter2@db', TOKENIZERS_MODE: plain}"
+    spec = """
+        cluster: {worker: 1}
+        env: {API_KEY: hunter2, DB: 'postgres://me:hunter2@db', TOKENIZERS_MODE: plain}
+    """
     job = "import os; assert os.environ['API_KEY'] == 'hunter' + '2'"
     run = work.launch(spec, job, "--token=hunter2", "--password", "hunter2", umask=0).ends()
     paths = [run.folder, *run.folder.rglob("*")]

@@ -24,7 +24,7 @@ PROVOCATIONS = """
 
     def too_large():
         with tf.device("/job:local/task:0"):
-            large = tf.zeros([v1.placeholder_with_default(2**31 + 8, [])], tf.uint8)
+            large = tf.zeros([v1.placeholder_with_default(2**29 + 8, [])])
         return tf.reduce_max(large)
 
     cases = {
@@ -58,6 +58,16 @@ def test_errors_in_a_coordinator(work):
     } == {}
 
 
+def test_feeding_over_2_gib_aborts_the_script(work):
+    job = """
+        import numpy, tensorflow as tf, launcher
+        with tf.Graph().as_default(), launcher.session() as session:
+            fed = tf.compat.v1.placeholder(tf.float32)
+            session.run(tf.size(fed), {fed: numpy.zeros(2**29 + 8, numpy.float32)})
+    """
+    assert "over 2 GiB" in work.launch("cluster: {local: 1}", job).ends(69).report["failure"]["diagnosis"]
+
+
 def test_an_ordinary_error_has_no_diagnosis(work):
     run = work.launch("cluster: {worker: 1}", "int('x')  # BrokenPipeError, 2 GiB").ends(1)
     assert run.report["failure"]["diagnosis"] is None
@@ -71,7 +81,10 @@ def test_dialling_an_address_with_no_server(work):
 
 def test_starting_a_server_on_a_port_that_a_server_holds(work):
     spec = "cluster: {ps: {tasks: 1, run: server}}"
-    job = "import tensorflow as tf\ntf.distribute.Server(tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec())"
+    job = """
+        import tensorflow as tf
+        tf.distribute.Server(tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec())
+    """
     assert "give those jobs `run: script`" in work.launch(spec, job).ends(1).stderr
 
 

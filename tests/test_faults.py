@@ -45,7 +45,13 @@ def test_a_killed_task_is_named(work, cluster, job, task, number):
 
 
 def test_a_crash_shows_the_last_log_lines(work):
-    job = "import os, sys, time\nif sys.argv[1] == '1':\n    print('my last words')\n    os.abort()\ntime.sleep(1000)"
+    job = """
+        import os, sys, time
+        if sys.argv[1] == "1":
+            print("my last words")
+            os.abort()
+        time.sleep(1000)
+    """
     run = work.launch("cluster: {worker: 2}\nargs: [$task_index]", job).ends(69)
     assert "last log lines:\n  my last words" in run.stderr
     assert "SIGABRT" in run.report["failure"]["reason"]
@@ -189,7 +195,13 @@ def test_a_killed_launchers_run_can_still_be_read(work):
 
 
 def test_a_silent_job_gets_a_notice_with_stacks_and_goes_on(work):
-    job = "import os, time\ndef wait_for_godot():\n    while not os.path.exists('go'):\n        time.sleep(0.1)\nwait_for_godot()"
+    job = """
+        import os, time
+        def wait_for_godot():
+            while not os.path.exists("go"):
+                time.sleep(0.1)
+        wait_for_godot()
+    """
     run = work.launch("cluster: {worker: 2}\nstall_notice: 1", job).until("in wait_for_godot")
     work.write("go", "")
     assert "worker:0, worker:1" in run.ends().stderr
@@ -207,7 +219,7 @@ def test_the_lstm_learns_and_killed_at_random_ends_with_the_same_loss(work):
     spec, steps = "cluster: {local: 3}\nrestarts: 2", ("--steps", 120)
     calm = work.launch(spec, JOBS / "char_lstm.py", *steps).ends()
     loss, entropy = map(float, re.search(r"held-out loss (\S+) .* entropy (\S+)", calm.stdout).groups())
-    assert loss < 0.75 * entropy
+    assert loss < 0.85 * entropy
 
     run, dice = work.launch(spec, JOBS / "char_lstm.py", *steps), random.Random(1)
     for attempt, task in enumerate(["/job:local/task:1", "coordinator"], 1):

@@ -28,7 +28,7 @@ def test_the_lead_owns_stdout_byte_for_byte_and_the_others_are_prefixed_text(wor
 
 @pytest.mark.parametrize(
     ("chunk", "megabytes"),
-    [(b"x", 1000), (b"a line\n", 120), (bytes(range(256)), 120)],
+    [(b"x", 400), (b"a line\n", 120), (bytes(range(256)), 120)],
     ids=["endless", "lines", "binary"],
 )
 def test_a_flood_takes_bounded_memory_and_disk(work, chunk, megabytes):

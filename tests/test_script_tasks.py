@@ -8,7 +8,8 @@ from harness import JOBS, PROGRAMS, SPECS, row
 def test_between_graph_replication(work):
     spec = """
         cluster: {ps: 1, worker: 2}
-        args: [--job_name=$job_name, --task_index=$task_index, --ps_hosts=$ps_hosts, --worker_hosts=$worker_hosts]
+        args: [--job_name=$job_name, --task_index=$task_index,
+               --ps_hosts=$ps_hosts, --worker_hosts=$worker_hosts]
     """
     run = work.launch(spec, PROGRAMS / "between_graph.py").ends()
     assert run.stdout == "RESULT b worker=0 w=2.00,-3.00 on=/job:ps/task:0\n"

@@ -1,6 +1,5 @@
 """One life of the cluster: start it, watch it, stop it, and say how it ended."""
 
-import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -169,10 +168,9 @@ class Attempt:
     def _outcome(self, fault: Fault) -> Outcome:
         member = self._roster.get(fault.task or "")
         last_lines = member.output.last_lines() if member else ""
-        is_plain_exit = not fault.lost and re.match(r"exited with code", fault.reason)
+        is_plain_exit = not fault.lost and fault.reason.startswith("exited with code")
         details = fault.traceback or ("" if is_plain_exit and member and member.task.lead else last_lines)
-        # A traceback's source lines are no evidence.
-        evidence = "\n".join([fault.reason, _without_source(fault.traceback) or last_lines])
+        evidence = "\n".join([fault.reason, fault.traceback or last_lines])
         advice = fault.diagnosis or diagnoses.diagnose(
             evidence, self._planned, self._roster.server_addresses()
         )
@@ -182,7 +180,3 @@ class Attempt:
         if fault.consequence and left and not advice:
             advice = f"{left[0].task.name} had already exited, while this task still needed it."
         return Outcome(fault.exit_code, Failure(fault.task, fault.reason, details, advice), fault.lost)
-
-
-def _without_source(traceback: str) -> str:
-    return re.sub(r'(?m)^(  File ".*\n)(?:    .*\n)+', r"\1", traceback)

@@ -43,7 +43,7 @@ TABLE = {
         "Each element of a TensorArray is written once, and by default read once. To overwrite values, keep "
         "them in a variable, or carry a tensor through tf.while_loop, as jobs/array_arithmetic.py does."
     ),
-    r"(?i)2 ?Gi?B|exceeds? maximum protobuf size|exceeded maximum protobuf": (
+    r"(?:larger than|exceeds the) 2GB|maximum protobuf size|Check failed: serializer_\(msg_\)": (
         "No tensor over 2 GiB can be fed, fetched, stored in a graph or sent between tasks. "
         "Split it with tf.split, or make it on the task that uses it."
     ),
@@ -66,10 +66,13 @@ TABLE = {
         "or smaller tensors."
     ),
 }
+# A traceback's source lines, and the earlier errors that TensorFlow appends to each new one.
+_NO_EVIDENCE = re.compile(r"^    .*\n|^Recent warning and error logs:(?s:.*?)(?=^Traceback|\Z)", re.MULTILINE)
 
 
 def diagnose(text: str, planned: Sequence[Task], addresses: Sequence[str]) -> str | None:
     """`addresses` are those of the tasks that run a server."""
+    text = _NO_EVIDENCE.sub("", text)
     for pattern, advice in TABLE.items():
         if match := re.search(pattern, text):
             return advice.format(

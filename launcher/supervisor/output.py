@@ -14,6 +14,7 @@ from launcher.text import printable, short_name, shorten
 
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 1 << 13
+_NATIVE_FRAME = re.compile(r"\s+@\s+0x[0-9a-f]+ |\*\*\* Check failure stack trace")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
@@ -58,7 +59,8 @@ class TaskOutput:
 
     def last_lines(self, count: int = 10) -> str:
         lines = _COLOUR.sub("", self._tail.decode(errors="replace")).splitlines()
-        return "\n".join([shorten(line, 500) for line in lines if line.strip()][-count:])
+        telling = [line for line in lines if line.strip() and not _NATIVE_FRAME.match(line)]
+        return "\n".join(shorten(line, 500) for line in telling[-count:])
 
     def _whole_lines(self, stream: str, data: bytes) -> bytes:
         lines, newline, rest = (self._partial[stream] + data).rpartition(b"\n")
