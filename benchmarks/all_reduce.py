@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measure import HERE, LAUNCH, Command, median_seconds, scratch, spec, verdict
 
-JOB = HERE / "workloads" / "all_reduce.py"
+JOB = HERE / "workloads" / "one_all_reduce.py"
 
 holders = [socket.create_server(("localhost", 0)) for _ in range(5)]
 master, *ports = (str(holder.getsockname()[1]) for holder in holders)

@@ -57,8 +57,8 @@ def install(channel: Channel, windows: Windows, closed: bool, servers: list[Any]
 
     around(BaseSession, "_extend_graph")(first_contact)
     around(BaseSession, "list_devices")(first_contact)
-    around(pywrap_tfe, "TFE_ContextSetServerDef")(connect)
-    around(pywrap_tfe, "TFE_EnableCollectiveOps")(connect)
+    for name in ("ContextSetServerDef", "ContextSetServerDefWithTimeoutAndRetries", "EnableCollectiveOps"):
+        around(pywrap_tfe, f"TFE_{name}")(connect)
 
     @around(Server, "__init__")
     def create(original: Function, server: Any, *args: Any, start: bool = True, **kwargs: Any) -> None:

@@ -105,8 +105,7 @@ class SessionTimer:
         if options is not None:
             our_options.CopyFrom(options)
         user_traces = bool(our_options.trace_level)
-        # A full trace would start the device profiler on each task, which costs more than most steps.
-        our_options.trace_level = our_options.trace_level or our_options.SOFTWARE_TRACE
+        our_options.trace_level = our_options.FULL_TRACE  # A remote session ignores every lower level.
         start, began = time.time_ns() // 1000, time.perf_counter_ns()
         result = call(our_options, our_metadata)
         nanoseconds = time.perf_counter_ns() - began

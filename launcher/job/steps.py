@@ -20,10 +20,11 @@ _LONGEST_INTERVAL_S = 2
 class Step:
     """The calls that share a name."""
 
-    __slots__ = ("calls", "kind", "name")
+    __slots__ = ("calls", "graph", "kind", "name")
 
     def __init__(self, name: str, kind: StepKind) -> None:
         self.name, self.kind, self.calls = name, kind, 0
+        self.graph: object = None  # stands for the graphs that its function had after the last call
 
 
 class Recorder:
@@ -107,7 +108,11 @@ class Timed:
 
     def __exit__(self, *error: object) -> None:
         nanoseconds = time.perf_counter_ns() - self._began
-        self._recorder.add(self._step, nanoseconds, self._items)
+        graphs = getattr(self._function, "_function_cache", None)
+        before, self._step.graph = self._step.graph, graphs and (id(graphs), len(graphs))
+        self._recorder.add(
+            self._step, nanoseconds, self._items, self._call > 1 and before != self._step.graph
+        )
         if self._window:
             windows = self._recorder.windows
             windows.step_ended(self._window, self._step.name, self._call, nanoseconds, self._function)

@@ -67,7 +67,9 @@ TABLE = {
     ),
 }
 # A traceback's source lines, and the earlier errors that TensorFlow appends to each new one.
-_NO_EVIDENCE = re.compile(r"^    .*\n|^Recent warning and error logs:(?s:.*?)(?=^Traceback|\Z)", re.MULTILINE)
+_NO_EVIDENCE = re.compile(
+    r"^    .*\n|^Recent warning and error logs:(?s:.*?)(?=^During handl|^The above|\Z)", re.MULTILINE
+)
 
 
 def diagnose(text: str, planned: Sequence[Task], addresses: Sequence[str]) -> str | None:

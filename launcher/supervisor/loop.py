@@ -102,7 +102,9 @@ class Loop:
             case protocol.Serving() if not member.is_script:
                 self.probe(member)
             case protocol.Window():
-                self.windows.ask(message)
+                self.windows.ask(
+                    message, lead_alone=message.open and self.context.ledger.recordings.room <= 0
+                )
             case protocol.WindowReady():
                 self.windows.answered(message)
             case protocol.Refused():

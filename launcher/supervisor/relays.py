@@ -18,11 +18,12 @@ class WindowRelay:
     def is_settled(self) -> bool:
         return not any(self._roster[name].is_alive for name in self._awaited)
 
-    def ask(self, window: Window) -> None:
+    def ask(self, window: Window, lead_alone: bool = False) -> None:
         self._window = window
         others = self._roster.where(
             lambda member: member.is_alive and not (member.task.lead or member.frozen)
         )
+        others = [] if lead_alone else others
         self._awaited = {member.task.name for member in others}
         for member in others:
             member.tell(Window(window.number, window.open))

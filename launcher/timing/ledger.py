@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from launcher import events
 from launcher.text import short_name
 from launcher.timing.model import AttemptRow, Phase
+from launcher.timing.recordings import MOST_OPS, Recordings
 from launcher.timing.series import Thinned
 from launcher.timing.steps import StepBook
 
@@ -37,6 +38,7 @@ class Ledger:
         self.metrics: dict[str, Thinned] = {}
         self.clocks: dict[str, events.Clock] = {}
         self.notices: list[str] = []
+        self.recordings = Recordings()
 
     @classmethod
     def of(cls, stored: Iterable[events.Event | None]) -> "Ledger":
@@ -55,7 +57,7 @@ class Ledger:
         attempt = self.attempts[-1] if self.attempts else AttemptRow(0, 0, [], None)
         match event:
             case events.RunBegan():
-                self.run = event
+                self.run, self.recordings.room = event, MOST_OPS[event.trace]
             case events.AttemptBegan():
                 self._begin_attempt(event, elapsed_s)
             case events.PhaseEnded():
@@ -74,12 +76,18 @@ class Ledger:
                 task.cpu_s, task.peak_mb = event.cpu_s, max(task.peak_mb or 0, event.peak_rss_mb)
             case events.Steps():
                 self._add_steps(event, elapsed_s)
+            case events.Trace() | events.Profile():
+                self.recordings.add(event, len(self.attempts), self._offset_us)
             case events.Notice() if len(self.notices) < _MOST_NOTICES:
                 self.notices.append(event.text)
             case events.AttemptEnded():
                 attempt.wall_s, attempt.failure = round(elapsed_s - attempt.began_s, 3), event.failure
             case events.RunEnded():
                 self.end = event
+
+    def _offset_us(self, task: str) -> int:
+        clock = self.clocks.get(self.tasks[task].planned.host) if self.clocks and task in self.tasks else None
+        return round(clock.offset_s * 1e6) if clock else 0
 
     def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
         self.attempts.append(AttemptRow(elapsed_s, 0, [], None))

@@ -6,8 +6,11 @@ from msgspec.structs import replace
 
 from launcher.events import FORMAT, Failure
 from launcher.text import plural
+from launcher.timing import analysis, findings
+from launcher.timing.breakdown import Breakdown
 from launcher.timing.ledger import Ledger, TaskAccount
 from launcher.timing.model import Charts, ClockRow, Report, TaskRow
+from launcher.timing.samples import Sample
 
 _CUT_OFF = Failure(None, "the record stops short: the launcher was killed, or is still running")
 
@@ -17,7 +20,8 @@ _NO_WORK = (
 )
 
 
-def summarise(ledger: Ledger) -> Report:
+def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
+    """The report, and the traced steps behind it, the main one first."""
     run, end, wall_s = ledger.run, ledger.end, round(ledger.latest - ledger.began, 3)
     attempts = [
         replace(each, wall_s=each.wall_s or round(wall_s - each.began_s, 3)) for each in ledger.attempts
@@ -50,15 +54,29 @@ def summarise(ledger: Ledger) -> Report:
         report.notes.append(
             "Attached servers were not started by launch: no CPU time, memory or logs for them."
         )
-    if report.status == "succeeded" and _servers_idled(ledger, report):
+    samples = ledger.recordings.samples([task.planned for task in ledger.tasks.values()])
+    steps = analysis.breakdowns(report, samples)
+    if steps:
+        analysis.fill_in(report, steps)
+    else:
+        why = "--trace is off" if run and run.trace == "off" else "no op was seen in a traced step"
+        report.notes.append(f"No op times, transfers or critical path: {why}.")
+    if ledger.recordings.dropped:
+        report.notes.append("Tracing reached its limit; later steps were timed but not traced.")
+    report.findings = findings.find(report, steps[0] if steps else None)
+    if report.status == "succeeded" and _servers_idled(ledger, report, samples):
         report.warnings.append(_NO_WORK)
-    return report
+    return report, steps
 
 
-def _servers_idled(ledger: Ledger, report: Report) -> bool:
+def _servers_idled(ledger: Ledger, report: Report, samples: list[Sample]) -> bool:
     servers = [task for task in report.tasks if task.run != "script"]
-    # A process that the script started may have used them unseen, which would show in their CPU time.
-    return bool(servers) and not ledger.joined and all((task.cpu_s or 0) < 1 for task in servers)
+    names = {task.name for task in servers}
+    watched = any(sample.ops and names <= sample.tasks for sample in samples)
+    if ledger.joined and (not watched or any(op.task in names for sample in samples for op in sample.ops)):
+        return False
+    # Work that was not seen, between traces or for another process, would show in their CPU time.
+    return bool(servers) and all((task.cpu_s or 0) < 1 for task in servers)
 
 
 def _task_row(task: TaskAccount) -> TaskRow:

@@ -1,0 +1,41 @@
+// Names come from the user, so they only ever go into textContent or onto a canvas.
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const shortName = (task) => task.replace("/job:", "").replace("/task:", ":");
+const digits = (number) => String(Number(number.toPrecision(3)));
+
+function duration(us) {
+  if (Math.abs(us) >= 1e6) return `${digits(us / 1e6)} s`;
+  return Math.abs(us) >= 1000 ? `${digits(us / 1000)} ms` : `${digits(us)} µs`;
+}
+
+function size(bytes) {
+  if (bytes === null) return "size unknown";
+  const power = Math.max(0, Math.min(3, Math.floor(Math.log10(bytes + 0.5) / 3)));
+  return `${digits(bytes / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}`;
+}
+
+function ticks(low, high, most) {
+  const rough = (high - low) / most, power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const first = Math.ceil(low / step), count = Math.floor(high / step) - first + 1;
+  return Array.from({ length: count }, (_, index) => Number(((first + index) * step).toPrecision(12)));
+}
+
+function add(parent, tag, attributes = {}, text = "") {
+  const child = document.createElementNS(parent.namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) child.setAttribute(name, value);
+  child.textContent = text;
+  return parent.appendChild(child);
+}
+
+function explain(element, textAt) {
+  const tip = byId("tip");
+  element.addEventListener("pointerleave", () => { tip.hidden = true; });
+  element.addEventListener("pointermove", (event) => {
+    tip.textContent = textAt(event) || "";
+    tip.hidden = !tip.textContent;
+    tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
+    tip.style.top = `${Math.min(event.clientY + 16, innerHeight - tip.offsetHeight - 4)}px`;
+  });
+}
