@@ -22,7 +22,7 @@ def duration(ms: float) -> str:
         return f"{ms / 60_000:.1f} min"
     if ms >= 999.5:
         return f"{ms / 1000:.3g} s"
-    return f"{ms:.3g} ms" if ms >= 0.1 else f"{ms * 1000:.0f} µs"
+    return f"{ms:.3g} ms" if ms >= 0.9995 else f"{ms * 1000:.0f} µs"
 
 
 def size(count: float) -> str:

@@ -68,8 +68,10 @@ class Windows:
             if call > 1:
                 self._repeats_under_way -= 1
                 self._repeats += 1
-                elapsed = time.monotonic() - self._opened
-                enough = elapsed > _ENOUGH_S or (self._mode != "all" and self._repeats >= _STEPS_PER_WINDOW)
+                self._repeats_s += nanoseconds / 1e9
+                enough = self._repeats_s > _ENOUGH_S or (
+                    self._mode != "all" and self._repeats >= _STEPS_PER_WINDOW
+                )
                 # An enclosing step gets to finish, but steps in threads may overlap for ever.
                 overlapping = self._mode != "all" and self._repeats >= 20 * _STEPS_PER_WINDOW
                 if (enough and not self._repeats_under_way) or overlapping:
@@ -92,6 +94,7 @@ class Windows:
             self._intervals: list[Interval] = []
             self._functions: dict[str, Any] = {}
             self._repeats = self._repeats_under_way = 0
+            self._repeats_s = 0.0
             self._has_steps = False
             self._count += 1
             self._peers_ready.clear()
@@ -111,7 +114,7 @@ class Windows:
             self._ops_left -= self._profiler.close(self._annotate) + len(self._intervals)
             # The others do as much work as we do, and profiling slows the steps by about a tenth.
             own_cost_s = self._opening_s + time.monotonic() - closing
-            self._schedule.traced(2 * own_cost_s + 0.1 * min(_ENOUGH_S, closing - self._opened))
+            self._schedule.traced(2 * own_cost_s + 0.1 * self._repeats_s)
 
     def _annotate(self, profile: Profile) -> None:
         from launcher.job.functions import describe

@@ -32,7 +32,8 @@ def _sections(before: Report, after: Report) -> Iterator[RenderableType]:
         times = ["-" if ms is None else duration(ms) for ms in (old, new)]
         rows.append([shorten(change.name, 50), *times, plain(verdict, _STYLES.get(change.verdict, "dim"))])
     if rows:
-        yield from ["", table(["step (p50)", "before", "after", ""], rows)]
+        yield ""
+        yield table(["step (p50)", "before", "after", ""], rows)
     for heading, places, show in (
         ("where, per step", comparison.places(before, after, changes), duration),
         ("bytes per step", comparison.traffic(before, after), size),
@@ -41,7 +42,8 @@ def _sections(before: Report, after: Report) -> Iterator[RenderableType]:
             cells = [
                 [shorten(each.what, 70), show(each.before), show(each.after)] for each in places[:_MOST_ROWS]
             ]
-            yield from ["", table([heading, "before", "after"], cells)]
+            yield ""
+            yield table([heading, "before", "after"], cells)
     yield ""
     for label, run, other in (("Gone", before, after), ("New", after, before)):
         for finding in run.findings:

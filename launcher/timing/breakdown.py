@@ -131,7 +131,8 @@ class Breakdown:
         for peers in grouped(working, lambda task: task.partition("/task:")[0]).values():
             for task in peers if len(peers) > 1 else ():
                 own = self.shares[task].compute
-                usual = statistics.median(self.shares[peer].compute for peer in peers if peer != task)
+                others = sorted(self.shares[peer].compute for peer in peers if peer != task)
+                usual = others[len(others) * 3 // 4]
                 if own >= 2 * usual and own - usual >= 0.2 and task not in found:
                     found.append(task)
         return found if self.is_warm else []

@@ -71,7 +71,7 @@ def _verdict(old: StepRow | None, new: StepRow | None) -> Verdict:
 
 
 def _typical(step: StepRow | None) -> float | None:
-    return step and (step.first_ms if step.p50_ms is None else step.p50_ms)
+    return None if step is None else step.p50_ms or step.first_ms
 
 
 def _times(report: Report) -> Iterator[tuple[str, float]]:

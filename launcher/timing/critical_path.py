@@ -25,9 +25,8 @@ def critical_path(sample: Sample) -> Path:
 class _Walk:
     def __init__(self, sample: Sample) -> None:
         self._sample, self._inputs = sample, sample.inputs
-        self._links: list[Link] = [
-            each for each in (*sample.ops, *sample.transfers) if each.end >= sample.last_start
-        ]
+        links: list[Link] = [*sample.ops, *sample.transfers]
+        self._links = [link for link in links if link.end >= sample.last_start]
         self._links.sort(key=lambda link: (link.end, link.start))
         self._nodes: dict[str, str | None] = {}
         self._by_node: dict[tuple[str, str | None], list[Link]] = defaultdict(list)
@@ -60,6 +59,8 @@ class _Walk:
 
     def _before_op(self, op: Op) -> Link | None:
         node = self._node(op.name)
+        if op.type == "Const":  # A trace hides its control inputs, but it runs as soon as the last is done.
+            return self._latest([self._by_task[op.task]], op.start)
         if node is None:
             self._inferred = True
             # Eager ops run in the program's order, wherever they run. An optimiser's own follow their task's.

@@ -53,6 +53,7 @@ class Recordings:
 
     def samples(self, tasks: Sequence[Planned]) -> list[Sample]:
         found = [_of_trace(trace, tasks) for trace in self._traces]
+        _restore_lost_transfers(found)
         lead = next((task.name for task in tasks if task.lead), "")
         for profiles in self._windows.values():
             found += _of_window(profiles, lead)
@@ -94,11 +95,39 @@ def _of_trace(trace: Trace, tasks: Sequence[Planned]) -> Sample:
                 ops = [_shifted(op, offset_us * (op.task == task)) for op in ops]
                 transfers = [_shifted(each, offset_us * (each.destination == task)) for each in transfers]
     seen = {trace.task, *(op.task for op in ops), *(task.name for task in tasks if task.run != "script")}
-    inputs = {name: [_RECEIVING_NODE.sub("", each) for each in names] for name, names in trace.inputs.items()}
+    inputs = {
+        name: [each if each in trace.inputs else _RECEIVING_NODE.sub("", each) for each in names]
+        for name, names in trace.inputs.items()
+    }
     sample = Sample(call.step, "session", trace.task, call.call, call.start, call.end, seen, inputs)
     sample.last_start, sample.truncated = call.start, trace.truncated
     _deal_out([sample], ops, transfers, {})
     return sample
+
+
+def _restore_lost_transfers(samples: list[Sample]) -> None:
+    """TensorFlow turns its transfer log on without waiting, so early ones may be missing from a trace.
+
+    Where a tensor was made on one task and used on another, another call of the step stands in.
+    """
+    known: dict[tuple[str, str], dict[tuple[str, str], Transfer]] = defaultdict(dict)
+    for sample in samples:
+        known[sample.owner, sample.step] |= {
+            (each.destination, each.tensor): each for each in sample.transfers
+        }
+    for sample in samples:
+        usual = known[sample.owner, sample.step]
+        missing = set(usual) - {(each.destination, each.tensor) for each in sample.transfers}
+        for task, tensor in sorted(missing):
+            model = usual[task, tensor]
+            made = [op.end for op in sample.ops if op.name == tensor and op.task == model.source]
+            used = [
+                op.start for op in sample.ops if op.task == task and tensor in sample.inputs.get(op.name, ())
+            ]
+            if used:
+                start = min(*used, *made) if made else max(sample.start, min(used) - model.end + model.start)
+                end = min(*used, start + model.end - model.start)
+                sample.transfers.append(replace(model, start=start, end=end))
 
 
 def _of_window(profiles: list[Profile], lead: str) -> Iterator[Sample]:

@@ -12,7 +12,7 @@ function chart(title, unit, axis, named) {
   if (series.length > 1 && !crowded) series.forEach(([name], index) => {
     const key = add(legend, "span", { style: "display: inline-block" });
     add(key, "i", { style: `background: ${colour(index)}` });
-    key.append(name.slice(0, 30));
+    key.append(name.length > 26 ? `${name.slice(0, 25)}…` : name);
   });
   const svg = card.appendChild(document.createElementNS("http://www.w3.org/2000/svg", "svg"));
   const all = series.flatMap(([name, points]) => points.map(([x, y]) => ({ name, x, y })));

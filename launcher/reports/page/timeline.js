@@ -79,7 +79,8 @@ function timeline(canvas) {
     const fits = Math.floor((length - 8) / 7), label = call.names[name];
     if (fits > 3 && !crowded) {
       pen.fillStyle = "#fff";
-      pen.fillText(label.length > fits ? `…${label.slice(1 - fits)}` : label, begins + 4, top + ROW / 2, length - 8);
+      const fitting = [label, call.names[type]].find((text) => text.length <= fits) || `${call.names[type].slice(0, fits - 1)}…`;
+      pen.fillText(fitting, begins + 4, top + ROW / 2, length - 8);
     }
     targets.push({
       distance: (px, py) => Math.hypot(Math.max(begins - px, 0, px - begins - length), Math.max(top - py, 0, py - top - ROW)),

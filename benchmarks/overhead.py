@@ -1,0 +1,87 @@
+"""What the default tracing costs a loop of small steps, and what a million steps cost the launcher."""
+
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from measure import HERE, IMPORT, LAUNCH, Command, median_seconds, scratch, spec, verdict
+
+LOOP, MILLION = HERE / "workloads" / "step_loop.py", HERE / "workloads" / "million_steps.py"
+TURNS, STEPS_A_TURN = 100, 100
+
+
+class Loop:
+    """Two of these take short turns, so that both meet the same drift in the machine's speed.
+
+    Each is frozen outside its turn, with its launcher, so that it pays for its own background work.
+    """
+
+    def __init__(self, command: Command) -> None:
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0
+        )
+        assert self._process.stdout and self._process.stdout.readline() == b"ready\n"
+        root = psutil.Process(self._process.pid)
+        self._family = [root, *root.children(recursive=True)]
+        self.turns_ms: list[float] = []
+        self._freeze()
+
+    def take_turn(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        self._thaw()
+        self._process.stdin.write(b"%d\n" % STEPS_A_TURN)
+        self.turns_ms.append(float(self._process.stdout.readline()))
+        self._freeze()
+
+    def end(self) -> None:
+        self._thaw()
+        self._process.communicate()
+
+    def _freeze(self) -> None:
+        for process in self._family:
+            process.suspend()
+
+    def _thaw(self) -> None:
+        for process in reversed(self._family):
+            process.resume()
+
+
+def compare_loops(kind: str) -> None:
+    plain = Loop([sys.executable, HERE / "by_hand.py", "local", "2", LOOP, kind])
+    launched = Loop([LAUNCH, spec("two", "cluster: {local: 2}"), LOOP, kind])
+    try:
+        for turn in range(TURNS):
+            for loop in (plain, launched) if turn % 2 else (launched, plain):
+                loop.take_turn()
+    finally:
+        plain.end()
+        launched.end()
+    with_ms, without_ms = (statistics.mean(loop.turns_ms) / STEPS_A_TURN for loop in (launched, plain))
+    print(f"{kind}: {with_ms:.3f} ms a step with launch, {without_ms:.3f} ms without")
+    verdict(f"{kind} loop with launch / without", with_ms / without_ms, at_most=1.03)
+
+
+def million_steps() -> None:
+    command: Command = [LAUNCH, "--out", "million", spec("one", "cluster: {worker: 1}"), MILLION, "1000000"]
+    resident_mb = []
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            resident_mb.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+            time.sleep(0.5)
+    assert process.returncode == 0
+    early_mb, peak_mb = resident_mb[len(resident_mb) // 5], max(resident_mb)
+    print(f"the launcher held {early_mb:.0f} MB after a fifth of the run, and {peak_mb:.0f} MB at most")
+    verdict("a million steps: peak memory / after a fifth", peak_mb / early_mb, at_most=1.1)
+    folder_mb = sum(path.stat().st_size for path in Path("million").rglob("*")) / 1e6
+    verdict("a million steps: MB in the run folder", folder_mb, at_most=50)
+    seconds = median_seconds({"import": IMPORT, "report": [LAUNCH, "report", "million"]}, rounds=3)
+    verdict("a million steps: launch report / import", seconds["report"] / seconds["import"], at_most=1)
+
+
+with scratch():
+    for name in sys.argv[1:] or ["session", "function", "million"]:
+        million_steps() if name == "million" else compare_loops(name)
