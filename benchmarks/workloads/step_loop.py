@@ -1,5 +1,6 @@
 """step_loop.py session|function: for each number on stdin, runs that many small steps and prints the ms."""
 
+import functools
 import json
 import os
 import sys
@@ -18,8 +19,7 @@ def step() -> Any:
 
 if sys.argv[1] == "session":
     tf.compat.v1.disable_eager_execution()
-    session, fetch = tf.compat.v1.Session(os.environ["LAUNCH_TARGET"]), step()
-    call = lambda: session.run(fetch)  # noqa: E731
+    call = functools.partial(tf.compat.v1.Session(os.environ["LAUNCH_TARGET"]).run, step())
 else:
     tf.config.experimental_connect_to_cluster(
         tf.train.ClusterSpec(json.loads(os.environ["TF_CONFIG"])["cluster"])
