@@ -44,13 +44,15 @@ def tasks(spec: Spec, nodes: Sequence[str] = (), with_script: bool = True) -> li
     planned = []
     for name, job in spec.cluster.items():
         for index, address in enumerate(job.addresses):
+            machine = address.machine
             if nodes and isinstance(job.tasks, int):
-                address = Address(next(turns))
+                # Even the node that we are on is reached through Slurm, which then accounts for its tasks.
+                address = Address(machine := next(turns))
             planned.append(
                 Task(
                     task_name(name, index),
                     "script" if name in scripts else server,
-                    address.machine,
+                    machine,
                     name,
                     index,
                     address,

@@ -16,17 +16,17 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 200),
 ]
 _DEVICE = re.compile(rb"/job:(\w+)/replica:\d+/task:(\d+)/")
-_GONE_AFTER_S = 2
+_GONE_AFTER_S = 1
 
 
 class Server:
     def __init__(self, address: str) -> None:
         self._channel = grpc.insecure_channel(address, _OPTIONS)
 
-    def identify(self, timeout: float) -> str | None:
+    def identify(self, timeout: float, wait: bool = True) -> str | None:
         """The name of the task that answers, or None. A TCP connect would succeed too early."""
         try:
-            reply = self._call("GetStatus", timeout, wait_for_ready=True)
+            reply = self._call("GetStatus", timeout, wait_for_ready=wait)
         except grpc.RpcError as error:
             foreign = error.code() == grpc.StatusCode.UNIMPLEMENTED
             return "a gRPC server that is not TensorFlow's" if foreign else None
@@ -57,8 +57,8 @@ def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) 
         send(Refused(reason, task=probe.task))
         return
     send(Ready(task=probe.task))
-    interval = min(1, freeze_timeout / 4)
-    silent_s = 0.0
+    interval = min(0.25 if probe.attached else 1, freeze_timeout / 4)
+    silent_s, was_refused = 0.0, False
     while True:
         began = time.monotonic()
         status = server.ping(timeout=2 * interval)
@@ -66,8 +66,9 @@ def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) 
         # Capped, so that a laptop's sleep does not count as silence.
         waited_s = min(time.monotonic() - began, 3 * interval)
         silent_s = 0 if status == grpc.StatusCode.UNIMPLEMENTED else silent_s + waited_s
+        was_refused = bool(silent_s) and (was_refused or status == grpc.StatusCode.UNAVAILABLE)
         # Nobody sees an attached server exit, so a closed port has to stand for that.
-        if probe.attached and status == grpc.StatusCode.UNAVAILABLE and silent_s >= _GONE_AFTER_S:
+        if probe.attached and was_refused and silent_s >= _GONE_AFTER_S:
             reason = f"went away: nothing answers at {probe.address} any more"
         elif silent_s >= freeze_timeout:
             reason = f"froze or was cut off: no answer at {probe.address} for {freeze_timeout:g} s"

@@ -34,6 +34,17 @@ class Ping(Message):
 
 class Reserve(Message):
     ports: dict[str, int | None]
+    run_id: str
+    landmarks: dict[str, str]  # fingerprints by path, to learn which disks are shared
+
+
+class File(Message):
+    """A piece of a file, in either direction."""
+
+    name: bytes
+    offset: int
+    data: bytes
+    executable: bool
 
 
 class Start(Message):
@@ -45,6 +56,8 @@ class Start(Message):
     trace: TraceMode
     freeze_timeout: float
     closed: bool  # lock every listener to this machine
+    staged: bool = False
+    outlast_sigterm: bool = False  # for servers, where the scheduler signals every process at once
     terminals: dict[Stream, tuple[int, int]] = {}  # the lead's streams that are terminals: columns, lines
     stdin_fd: int | None = None  # inherited by a local agent; others get Input
 
@@ -78,7 +91,13 @@ class CloseStdout(Message):
 
 
 class Finish(Message):
-    pass
+    """End every process. The agent answers in kind, saying whether it has sent the job's files."""
+
+    with_files: bool = False
+
+
+class Discard(Message):
+    """The files have arrived, so the host's copy may go."""
 
 
 # To a task, through its agent.
@@ -113,6 +132,9 @@ class Hello(Message):
     hostname: str
     cores: int
     env: dict[str, str]
+    version: str = ""
+    tensorflow: str | None = None
+    caller: str | None = None  # our address, as its sshd sees it
 
 
 class Pong(Message):
@@ -121,6 +143,9 @@ class Pong(Message):
 
 class Reserved(Message):
     ports: dict[str, int]
+    landmarks: list[str]
+    stage: str
+    has_copy: bool
 
 
 class Serving(Message):
@@ -167,6 +192,7 @@ class Refused(Message):
 
 class Signalled(Message):
     number: int
+    direct: bool  # not through the warden, so Slurm has signalled the tasks too
 
 
 _PASSING = [kind for kind in Message.__subclasses__() if kind.__module__ == __name__]
@@ -211,6 +237,9 @@ class Outbox:
 
     def send(self, message: Message) -> None:
         self._queue.put(encode(message))
+
+    def send_encoded(self, line: bytes) -> None:
+        self._queue.put(line)
 
     def close(self, timeout: float = 0) -> None:
         self._queue.put(None)

@@ -15,11 +15,12 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher import protocol
+from launcher import __version__, files, protocol, versions
 from launcher.agent import doorman, usage, warden
 from launcher.agent.children import Child, Spawner
 from launcher.agent.ports import Reservations
 from launcher.agent.relay import InputRelay, OutputRelay
+from launcher.agent.stage import Stage
 from launcher.errors import LaunchError
 from launcher.events import Exited, Message, Started
 from launcher.job.orders import STACK_SIGNAL
@@ -33,8 +34,9 @@ _REPORTED_ENV = (
 )
 
 
-def main(patience_s: float) -> None:
-    """`patience_s` is how long the supervisor may be silent."""
+def main() -> None:
+    """The one argument is how many seconds the supervisor may be silent."""
+    patience_s = float(sys.argv[1])
     warden_alive = warden.split()
     os.write(1, b"\n")  # Ends whatever a login shell printed.
     outbox = protocol.Outbox(os.dup(1))
@@ -54,7 +56,8 @@ def hello() -> protocol.Hello:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))
     env = {name: os.environ[name] for name in _REPORTED_ENV if name in os.environ}
-    return protocol.Hello(socket.gethostname(), cores, env)
+    caller = os.environ.get("SSH_CONNECTION", "").partition(" ")[0] or None
+    return protocol.Hello(socket.gethostname(), cores, env, __version__, versions.tensorflow(), caller)
 
 
 class Agent:
@@ -70,6 +73,7 @@ class Agent:
         self._order_lines = protocol.Lines()
         self._heard = time.monotonic()
         self._running = True
+        self._stage: Stage | None = None
 
         self._open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):  # Each task costs nine descriptors.
@@ -87,6 +91,9 @@ class Agent:
         while self._running and time.monotonic() - self._heard < patience_s:
             for key, _ in self._selector.select(timeout=0.5):
                 key.data()
+        warden.kill_descendants()
+        if self._stage:
+            self._stage.remove(unless_needed=True)
 
     def _stop(self) -> None:
         self._running = False
@@ -99,6 +106,8 @@ class Agent:
             order = protocol.decode(line)
             try:
                 self._obey(order)
+            except KeyError:
+                pass  # For a task that was refused.
             except (LaunchError, OSError) as error:
                 self._send(protocol.Refused(str(error), task=order.task))
         self._heard = time.monotonic()
@@ -126,8 +135,13 @@ class Agent:
                 self._relays[order.task][order.stream].written(order.count)
             case protocol.CloseStdout():
                 self._relays[order.task]["stdout"].close()
+            case protocol.File() if self._stage:
+                self._stage.receive(order)
+                self._send(protocol.Pong(order.time))  # Pings are held up behind the files.
+            case protocol.Discard() if self._stage:
+                self._stage.remove()
             case protocol.Finish():
-                self._finish()
+                self._finish(order)
             case _:
                 self._tell(self._children[order.task], order)
 
@@ -143,10 +157,20 @@ class Agent:
             except LaunchError as error:
                 self._send(protocol.Refused(str(error), task=task))
                 return
-        self._send(protocol.Reserved(self._ports))
+        self._stage = stage = Stage(order.run_id)
+        shared = [path for path, mark in order.landmarks.items() if mark and files.fingerprint(path) == mark]
+        self._send(protocol.Reserved(self._ports, shared, str(stage.path), stage.is_filled))
 
     def _start(self, order: protocol.Start) -> None:
         self._freeze_timeout = order.freeze_timeout
+        order.cwd = os.path.expanduser(order.cwd)
+        if order.staged and self._stage:
+            for folder in (order.cwd, order.run_dir):
+                if Path(folder).is_relative_to(self._stage.path):
+                    Path(folder).mkdir(0o700, parents=True, exist_ok=True)
+            self._stage.seal()
+        if not os.path.isdir(order.cwd):
+            raise LaunchError(f"there is no folder {order.cwd}; make it, or change `workdir` in the spec")
         self._input = InputRelay(self._send)
         for process in order.processes:
             task = process.task
@@ -202,8 +226,11 @@ class Agent:
             relay.drain()
 
     def _read_signals(self) -> None:
-        for number in set(os.read(self._signals, 4096)) & set(warden.STOP_SIGNALS):
-            self._send(protocol.Signalled(number))
+        for number in set(os.read(self._signals, 4096)):
+            if number in warden.STOP_SIGNALS:
+                self._send(protocol.Signalled(number, direct=True))
+            elif number == warden.RELAYED_SIGTERM:
+                self._send(protocol.Signalled(signal.SIGTERM.value, direct=False))
         with contextlib.suppress(ChildProcessError):
             while (status := os.wait4(-1, os.WNOHANG))[0]:
                 self._reaped(*status)
@@ -225,11 +252,13 @@ class Agent:
                     Exited(code, round(cpu_s, 3), round(peak_mb, 1), task=child.process.task, time=when)
                 )
 
-    def _finish(self) -> None:
+    def _finish(self, order: protocol.Finish) -> None:
         warden.kill_descendants()
         for child in self._children.values():
             self._drain(child)
-        self._send(protocol.Finish())
+        self._send(
+            protocol.Finish(bool(order.with_files and self._stage and self._stage.send_output(self._send)))
+        )
 
 
 def _in_background(function: Callable[..., object], *arguments: object) -> None:

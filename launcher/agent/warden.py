@@ -18,16 +18,19 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 # What Ctrl-C, a lost terminal or Slurm sends. The agent passes these on; the warden outlasts them.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+RELAYED_SIGTERM = signal.SIGUSR1
 
 
 def split() -> int:
     """Returns in the inner process only, with a descriptor that ends when the warden does."""
     _adopt_orphans()
-    for number in STOP_SIGNALS:
+    for number in (*STOP_SIGNALS, RELAYED_SIGTERM):
         signal.signal(number, lambda *_: None)
     warden_alive, warden_end = os.pipe()
     agent_alive, agent_end = os.pipe()
-    if os.fork():
+    if agent := os.fork():
+        # With cgroups, Slurm signals only the process that it started.
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, RELAYED_SIGTERM))
         os.close(agent_end)
         _keep_watch(agent_alive)
     os.close(warden_end)

@@ -1,6 +1,7 @@
 """Watching a script join its cluster, which is where TensorFlow hangs in silence, and open listeners."""
 
 import contextlib
+import socket
 import sys
 import threading
 import weakref
@@ -13,6 +14,7 @@ from launcher.job.channel import Channel
 from launcher.job.patching import Function, around
 from launcher.job.windows import Windows
 from launcher.protocol import Serving
+from launcher.spec.address import Address
 
 
 def install(channel: Channel, windows: Windows, closed: bool, servers: list[Any]) -> None:
@@ -48,6 +50,8 @@ def install(channel: Channel, windows: Windows, closed: bool, servers: list[Any]
 
     def connect(original: Function, *args: Any) -> None:
         server = ServerDef.FromString(next(arg for arg in args if isinstance(arg, bytes)))
+        _make_client_reachable(server)
+        args = tuple(server.SerializeToString() if isinstance(arg, bytes) else arg for arg in args)
         own = server.job_name, server.task_index
         tasks = [(job.name, *task) for job in server.cluster.job for task in job.tasks.items()]
         with joining([address for job, index, address in tasks if (job, index) != own]):
@@ -84,3 +88,16 @@ def install(channel: Channel, windows: Windows, closed: bool, servers: list[Any]
             channel.send(Serving())
         while True:
             threading.Event().wait(0.5)  # A signal that lands on another thread doesn't wake this one.
+
+
+def _make_client_reachable(server: Any) -> None:
+    """connect_to_cluster lists its caller as `localhost`, which tasks on other hosts would dial in vain."""
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        own = next(job.tasks for job in server.cluster.job if job.name == server.job_name == "localhost")
+        peers = (Address.parse(text) for job in server.cluster.job for text in job.tasks.values())
+        peer = next(address for address in peers if not address.is_loopback)
+        family, kind, _, _, destination = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(destination)  # Sends nothing; the kernel only picks our address for that peer.
+            if (address := Address.parse(own[server.task_index])).is_loopback:
+                own[server.task_index] = str(Address(route.getsockname()[0], address.port))

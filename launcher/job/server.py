@@ -27,6 +27,8 @@ def run(order: Start, process: Process, channel: Channel) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text(f"{process.job}:{process.index}")  # What `top` shows.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if order.outlast_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _server = start(order.cluster, process.job, process.index, order.closed)
     Profiler(channel)
     channel.send(Serving())

@@ -12,13 +12,14 @@ from launcher.plan import Task
 from launcher.supervisor import blame, diagnoses
 from launcher.supervisor.blame import Fault
 from launcher.supervisor.context import Context
+from launcher.supervisor.links import Link
 from launcher.supervisor.loop import Loop
 from launcher.supervisor.roster import Member, Roster
 from launcher.supervisor.starting import Starter
 from launcher.text import signal_name
 
 _SETTLE_S = 0.3  # for other failures to arrive, so that the first is known
-_SETTLE_CONSEQUENCE_S = {"attach": 4.0, "other": 1.5}
+_SETTLE_CONSEQUENCE_S = 2
 _SHORT_GRACE_S = 3
 _AFTER_FAULT_S = 1.5
 _AGENTS_FINISH_S = 3
@@ -28,7 +29,7 @@ _AGENTS_FINISH_S = 3
 class Outcome:
     exit_code: int = 0
     failure: Failure | None = None
-    lost: bool = False
+    restart: bool = False
 
 
 class Attempt:
@@ -37,12 +38,13 @@ class Attempt:
         self._loop = Loop(context)
         self._roster = self._loop.roster
         self._fault: Fault | None = None
+        self._has_run = False
 
     def run(self, on_ready: Callable[[Roster], None]) -> Outcome:
         loop, context = self._loop, self._context
         try:
             if Starter(loop, self._planned, self._number).start():
-                loop.phase = "running"
+                loop.phase, self._has_run = "running", True
                 loop.stalls.saw_progress()
                 on_ready(self._roster)
                 loop.run_until(lambda: loop.faults or context.signal or self._is_over())
@@ -64,7 +66,7 @@ class Attempt:
 
     def _stop(self) -> None:
         loop, context = self._loop, self._context
-        has_run, loop.phase = loop.phase == "running", "stopping"
+        has_run, loop.phase = self._has_run, "stopping"
         if loop.faults:
             self._find_cause()
         elif has_run and not context.signal:
@@ -75,6 +77,8 @@ class Attempt:
         loop.blaming = False
         if context.signal and has_run:
             self._pass_signal_on(context.signal)
+            if context.spec.backend == "attach":
+                self._find_lost_server()
         elif self._fault and has_run:
             self._stop_after(self._fault)
         elif has_run:
@@ -89,8 +93,9 @@ class Attempt:
         for member in self._roster.values():
             member.output.muted = member.task.name != blame.cause(loop.faults).task
         loop.run_until(lambda: self._context.signal, _SETTLE_S)
-        longer_s = _SETTLE_CONSEQUENCE_S["attach" if self._context.spec.backend == "attach" else "other"]
-        loop.run_until(lambda: self._context.signal or not blame.cause(loop.faults).consequence, longer_s)
+        loop.run_until(
+            lambda: self._context.signal or not blame.cause(loop.faults).consequence, _SETTLE_CONSEQUENCE_S
+        )
         # Slurm signals every process at once, and a task may be heard dying before the signal is.
         self._fault = None if self._context.signal else blame.cause(loop.faults)
         for member in self._roster.values():
@@ -104,11 +109,19 @@ class Attempt:
         if self._context.spec.backend == "slurm":  # Its own signal may be on its way, and one is enough.
             self._wait_for(working, _SETTLE_S)
         for member in working:
-            if not (
-                self._context.spec.backend == "slurm" and member.task.machine in self._loop.signalled_hosts
-            ):
+            if member.task.machine not in self._loop.signalled_hosts:
                 member.tell(protocol.Signal(number))
         self._end(working, 0, grace_s)
+
+    def _find_lost_server(self) -> None:
+        """Compose stops us as soon as any container dies, sooner than a probe can tell that one has."""
+        loop = self._loop
+
+        def lost() -> list[Fault]:
+            return [each for each in loop.faults if each.lost and not self._roster[each.task or ""].is_script]
+
+        loop.run_until(lambda: lost() or self._context.hurry, _SETTLE_CONSEQUENCE_S)
+        self._fault = blame.cause(lost()) if lost() else None
 
     def _stop_after(self, fault: Fault) -> None:
         working = self._working()
@@ -154,9 +167,23 @@ class Attempt:
         loop = self._loop
         loop.blaming = False
         links = [link for link in loop.links.values() if link.hello]
+        goes_on = self._fault and self._may_restart(self._fault) and not self._context.signal
         for link in links:
-            link.send(protocol.Finish())
-        loop.run_until(lambda: all(link.finished or not link.is_up for link in links), _AGENTS_FINISH_S)
+            link.send(protocol.Finish(with_files=not goes_on))
+        began = time.monotonic()
+
+        def is_done(link: Link) -> bool:  # Files take as long as they take, while the host keeps talking.
+            return (
+                bool(link.finished)
+                or not link.is_up
+                or time.monotonic() - max(began, link.heard) > _AGENTS_FINISH_S
+            )
+
+        loop.run_until(lambda: all(map(is_done, links)))
+        for link in links:
+            if link.finished and link.finished.with_files and not link.lost_files:
+                link.send(protocol.Discard())
+            link.cut_off |= not link.finished
         for member in self._roster.values():
             member.output.finish()
         for link in loop.links.values():
@@ -164,6 +191,13 @@ class Attempt:
         deadline = time.monotonic() + _AGENTS_FINISH_S
         for link in loop.links.values():
             link.reap(deadline)
+
+    def _may_restart(self, fault: Fault) -> bool:
+        # After a loss, a host may need a while to come back or to free its ports.
+        is_passing = fault.lost or (self._number > 0 and not self._has_run)
+        return (
+            is_passing and self._number < self._context.spec.restarts and bool(self._context.request.script)
+        )
 
     def _outcome(self, fault: Fault) -> Outcome:
         member = self._roster.get(fault.task or "")
@@ -179,4 +213,6 @@ class Attempt:
         )
         if fault.consequence and left and not advice:
             advice = f"{left[0].task.name} had already exited, while this task still needed it."
-        return Outcome(fault.exit_code, Failure(fault.task, fault.reason, details, advice), fault.lost)
+        return Outcome(
+            fault.exit_code, Failure(fault.task, fault.reason, details, advice), self._may_restart(fault)
+        )

@@ -1,5 +1,6 @@
 """What all the attempts of a run share."""
 
+import os
 import queue
 import signal
 import time
@@ -35,6 +36,7 @@ class Context:
     def __init__(self, request: Request) -> None:
         self.request, self.spec = request, request.spec
         self.began = time.time()
+        self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self.folder = RunFolder.create(request.out, Path(request.script).stem or "cluster")
         self.console = Console(request.quiet, request.verbose)
         self.backend = backends.for_spec(request.spec)

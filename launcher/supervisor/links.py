@@ -31,7 +31,8 @@ class Link:
         self.hello: protocol.Hello | None = None
         self.reserved: protocol.Reserved | None = None
         self.closed: Closed | None = None
-        self.finished = self.cut_off = False
+        self.finished: protocol.Finish | None = None
+        self.cut_off = self.lost_files = False
         self.heard = time.monotonic()
         self.clock = Clock(machine, 0, float("inf"))
         self._inbox = inbox
@@ -54,7 +55,7 @@ class Link:
         finally:
             os.close(far_end)
         self._outbox = protocol.Outbox(orders)
-        self.send = self._outbox.send
+        self.send, self.send_encoded = self._outbox.send, self._outbox.send_encoded
         self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
         self._stderr_reader.start()
         threading.Thread(target=self._read, daemon=True).start()

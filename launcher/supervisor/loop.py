@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Callable
 
-from launcher import protocol
+from launcher import files, protocol
 from launcher.events import Event, Exited, Joining, Message, Notice, Steps, Usage
 from launcher.supervisor import blame, live
 from launcher.supervisor.blame import Fault
@@ -48,8 +48,11 @@ class Loop:
         return True
 
     def fail(self, fault: Fault | None) -> None:
-        if fault and self.blaming:
+        if fault and (self.blaming or self._is_attached(fault.task)):
             self.faults.append(fault)
+
+    def _is_attached(self, task: str | None) -> bool:
+        return task in self.roster and self.roster[task].task.run == "attached"
 
     def probe(self, member: Member) -> None:
         """From the lead's host, which has to reach every server anyway. Ours may be outside the network."""
@@ -74,13 +77,16 @@ class Loop:
             case protocol.Reserved():
                 link.reserved = message
             case protocol.Finish():
-                link.finished = True
+                link.finished = message
+            case protocol.File():
+                self._keep(link, message)
             case protocol.InputTaken():
                 self.context.stdin.taken()
             case protocol.Refused():
                 self.fail(Fault(None, f"{link.machine}: {message.reason}", message.time))
             case protocol.Signalled():
-                self.signalled_hosts.add(link.machine)
+                if message.direct and self.context.spec.backend == "slurm":
+                    self.signalled_hosts.add(link.machine)
                 self.context.signal = self.context.signal or message.number
             case Usage():
                 for name, (_, resident_mb) in message.tasks.items():
@@ -119,6 +125,17 @@ class Loop:
                 member.output.finish()
                 if not member.raised:
                     self.fail(blame.of_exit(message, member.is_script, member.output.last_lines(30)))
+
+    def _keep(self, link: Link, piece: protocol.File) -> None:
+        folder = self.context.folder.files_from(link.machine)
+        try:
+            if not folder.exists():
+                self.context.console.say(f"the files that the job wrote on {link.machine} are in {folder}")
+            files.write_piece(folder, piece)
+        except OSError as error:
+            if not link.lost_files and link.reserved:
+                self.context.notice(f"the job's files stay in {link.machine}:{link.reserved.stage}: {error}")
+            link.lost_files = True
 
     def _lose_host(self, link: Link, why: str) -> None:
         there = self.roster.where(lambda member: member.link is link and member.task.run != "attached")

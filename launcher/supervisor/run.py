@@ -13,12 +13,17 @@ from launcher import plan
 from launcher.errors import LaunchError
 from launcher.events import FORMAT, AttemptEnded, Failure, RunBegan, RunEnded, Status
 from launcher.spec import resolved
+from launcher.spec.address import LOCALHOST
 from launcher.supervisor.attempt import Attempt, Outcome
 from launcher.supervisor.context import Context, Request
 from launcher.supervisor.roster import Roster
 from launcher.text import encodable, plural
 
 _FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 30
+_OPEN_PORTS = (
+    "warning: this cluster spans hosts, so its ports are open to its network, and TensorFlow runs "
+    "whatever anybody sends to them. Use a network that you trust."
+)
 
 
 def run_in_foreground(request: Request) -> int:
@@ -46,7 +51,7 @@ def run(context: Context, on_ready: Callable[[Roster], None] = lambda _: None) -
     finally:
         context.backend.release()
     status: Status = "failed" if outcome.failure else "succeeded"
-    if context.signal:
+    if context.signal and not (outcome.failure and spec.backend == "attach"):
         status, outcome = "interrupted", Outcome(128 + context.signal, outcome.failure)
     context.record(RunEnded(status, outcome.exit_code, outcome.failure))
     _report(context)
@@ -59,19 +64,20 @@ def _attempts(context: Context, on_ready: Callable[[Roster], None]) -> Outcome:
     nodes = context.backend.allocate(lambda status: _keep_waiting(context, status))
     planned = plan.tasks(spec, nodes, with_script=bool(context.request.script))
     outcome = Outcome()
-    restarts = spec.restarts if context.request.script else 0  # New servers would have new ports.
-    for number in range(restarts + 1):
-        if context.signal:
+    if any(task.machine != LOCALHOST and task.run != "attached" for task in planned):
+        context.console.warn(_OPEN_PORTS)
+    for number in range(spec.restarts + 1):
+        if context.signal or context.dismissed:
             break
         count = plural(sum(bool(task.job) for task in planned), "task")
         context.console.say(f"starting {count}; the run folder is {context.folder.path}")
         outcome = Attempt(context, planned, number).run(on_ready)
         context.record(AttemptEnded(outcome.failure))
-        if not (outcome.lost and outcome.failure) or number == restarts or context.signal:
+        if not (outcome.restart and outcome.failure) or context.signal:
             break
         pause_s = min(_LONGEST_BACK_OFF_S, _FIRST_BACK_OFF_S * 2 ** min(number, 10))
         context.console.warn(
-            f"{outcome.failure.task}: {outcome.failure.reason}. "
+            f"{outcome.failure.task or 'the cluster'}: {outcome.failure.reason}. "
             f"Restart {number + 1} of {spec.restarts} in {pause_s:g} s."
         )
         deadline = time.monotonic() + pause_s

@@ -54,7 +54,12 @@ class StallWatch:
             except ValueError:
                 continue
             is_own_host = address.is_loopback
-            owner = owners.get((member.task.machine if is_own_host else address.machine, address.port))
+            owner = owners.get((address.machine, address.port))
+            if is_own_host and member.task.machine != LOCALHOST:
+                here = self._roster.where(lambda each: each.task.machine == member.task.machine)
+                owner = next(
+                    (each for each in here if each.address and each.address.port == address.port), None
+                )
             if owner is None or (owner is member and not member.listening):
                 is_local = is_own_host and member.task.machine == LOCALHOST
                 if is_local and _accepts(address):

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from launcher import plan, protocol
+from launcher import __version__, plan, protocol, versions
 from launcher.events import AttemptBegan, PhaseEnded, Planned
 from launcher.plan import Task
 from launcher.spec import Address, resolved
@@ -16,7 +16,10 @@ from launcher.supervisor.links import Link
 from launcher.supervisor.loop import Loop
 from launcher.supervisor.output import TaskOutput
 from launcher.supervisor.roster import Member
-from launcher.text import plural
+from launcher.supervisor.workplaces import Workplaces
+from launcher.text import columns, listing, plural
+
+_REMINDER_S = 15
 
 
 class Starter:
@@ -25,6 +28,7 @@ class Starter:
         self._planned, self._attempt = planned, attempt
         self._deadline = time.monotonic() + self._spec.start_timeout
         self._stdin_fd: int | None = None
+        self._workplaces = Workplaces(loop.context)
 
     def start(self) -> bool:
         """False if a fault or a signal came first."""
@@ -54,7 +58,15 @@ class Starter:
         def is_called_off() -> bool:
             return bool(loop.faults or context.signal or context.dismissed)
 
-        if not loop.run_until(lambda: done() or is_called_off(), self._deadline - time.monotonic()):
+        def wait(seconds: float) -> bool:
+            return loop.run_until(
+                lambda: done() or is_called_off(), min(seconds, self._deadline - time.monotonic())
+            )
+
+        while not wait(_REMINDER_S) and time.monotonic() < self._deadline:
+            late = [member.task.name for member in loop.roster.where(lambda member: not member.ready)]
+            context.console.say(f"still waiting for {listing(late, 4)}")
+        if not (done() or is_called_off()):
             missing = loop.roster.where(lambda member: not member.link.reserved)
             missing = missing or loop.roster.where(lambda member: not member.ready)
             loop.fail(stalls.never_ready(missing, self._spec.start_timeout))
@@ -84,29 +96,49 @@ class Starter:
             loop.roster[task.name] = Member(task, link, output)
 
     def _greet(self) -> bool:
-        links = self._loop.links.values()
-        if not self._wait(lambda: all(link.hello or link.closed for link in links)):
+        """Waits for every host, so that all their problems are reported at once."""
+        loop, context, links = self._loop, self._context, self._loop.links.values()
+        loop.run_until(
+            lambda: all(link.hello or link.closed for link in links) or context.signal or context.dismissed,
+            self._deadline - time.monotonic(),
+        )
+        if context.signal or context.dismissed:
             return False
-        for link in links:
-            if link.closed:
-                why = self._context.backend.explain_failure(
-                    link.machine, link.closed.code, link.closed.stderr
-                )
-                self._loop.fail(Fault(None, why, time.time()))
-        return not self._loop.faults
+        if rows := [[link.machine, problem] for link in links if (problem := self._problem(link))]:
+            reason = f"cannot use {plural(len(rows), 'host')}:\n{columns([['host', 'problem'], *rows])}"
+            loop.fail(Fault(None, reason, time.time()))
+        return not loop.faults
+
+    def _problem(self, link: Link) -> str | None:
+        if link.closed:
+            return self._context.backend.explain_failure(link.machine, link.closed.code, link.closed.stderr)
+        if not link.hello:
+            return f"no answer within {self._spec.start_timeout:g} s"
+        if link.machine == LOCALHOST:
+            return None
+        for package, theirs, ours in (
+            ("tf-launch", link.hello.version, __version__),
+            ("TensorFlow", link.hello.tensorflow, versions.tensorflow()),
+        ):
+            if theirs != ours:
+                found = f"{package} {theirs}" if theirs else f"no {package}"
+                return f"has {found}, and this machine has {ours}; install that, or set `python` in the spec"
+        return None
 
     def _reserve(self) -> bool:
         loop = self._loop
         for machine, link in loop.links.items():
             here = [task for task in self._planned if task.machine == machine and task.run != "attached"]
-            link.send(protocol.Reserve({task.name: task.address.port for task in here if task.address}))
+            ports = {task.name: task.address.port for task in here if task.address}
+            landmarks = {} if machine == LOCALHOST else self._workplaces.landmarks
+            link.send(protocol.Reserve(ports, self._context.run_id, landmarks))
         if not self._wait(lambda: all(link.reserved for link in loop.links.values())):
             return False
         hosts = {machine: link.hello for machine, link in loop.links.items() if link.hello}
         for name, member in loop.roster.items():
             if (address := member.task.address) and member.link.reserved:
                 port = member.link.reserved.ports.get(name, address.port)
-                member.address = Address(self._context.backend.peer_host(address, hosts), port)
+                member.address = Address(self._context.backend.peer_host(member.task, hosts), port)
         return True
 
     def _spawn(self) -> None:
@@ -120,6 +152,8 @@ class Starter:
         orders = {}
         for machine, link in loop.links.items():
             assert link.hello
+            runs_script = any(task.machine == machine and task.run == "script" for task in self._planned)
+            place = self._workplaces.prepare(link, runs_script)
             orders[link] = protocol.Start(
                 plan.processes(
                     spec,
@@ -131,12 +165,14 @@ class Starter:
                     self._attempt,
                 ),
                 plan.cluster(self._planned, addresses),
-                context.request.script,
-                os.getcwd(),
-                os.path.abspath(context.folder.path),
+                place.script,
+                place.cwd,
+                place.run_dir,
                 context.request.trace,
                 spec.freeze_timeout,
                 closed=is_local and not spec.expose and all(each.is_loopback for each in addresses.values()),
+                staged=place.staged,
+                outlast_sigterm=spec.backend == "slurm",
                 terminals=context.console.terminals(),
                 stdin_fd=self._stdin_fd if machine == LOCALHOST else None,
             )

@@ -1,0 +1,64 @@
+"""Which files of the job's folder go to a host that cannot see it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from launcher.errors import InputError
+from launcher.files import MOST_BYTES
+from launcher.text import size
+
+MOST_FILES = 20_000
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def files(script: Path) -> list[Path]:
+    """`script` is absolute, and is sent even if it is ignored."""
+    folder = script.parent
+    repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    above = [each for each in reversed(folder.parents) if each.is_relative_to(repository)]
+    sizes = {script: script.stat().st_size}
+    total = 0
+    for path in _walk(folder, [rule for each in above for rule in _rules(each)], set()):
+        sizes[path] = path.stat().st_size
+        total += sizes[path]
+        if total > MOST_BYTES or len(sizes) > MOST_FILES:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise InputError(
+                f"{folder} is too large to send: the limit is {size(MOST_BYTES)} and {MOST_FILES:,} files, and "
+                f"{largest.relative_to(folder)} alone is {size(sizes[largest])}. List what the job doesn't need "
+                "in .gitignore, or give the job a folder of its own."
+            )
+    return list(sizes)
+
+
+def _walk(folder: Path, rules: Rules, ancestors: set[Path]) -> Iterator[Path]:
+    rules, ancestors = rules + _rules(folder), ancestors | {folder.resolve()}
+    for path in sorted(folder.iterdir()):
+        if _is_ignored(path, rules):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not _is_never_needed(path) and path.resolve() not in ancestors:
+            yield from _walk(path, rules, ancestors)
+
+
+def _rules(folder: Path) -> Rules:
+    if not (path := folder / ".gitignore").is_file():
+        return []
+    return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", "surrogateescape").splitlines()))]
+
+
+def _is_ignored(path: Path, rules: Rules) -> bool:
+    """The nearest .gitignore that speaks of it decides."""
+    suffix = "/" if path.is_dir() else ""
+    verdicts = (
+        spec.check_file(f"{path.relative_to(base)}{suffix}").include for base, spec in reversed(rules)
+    )
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _is_never_needed(folder: Path) -> bool:
+    is_run = (folder / "events.jsonl").exists() and (folder / "logs").is_dir()
+    return is_run or folder.name in (".git", "__pycache__") or (folder / "pyvenv.cfg").exists()
