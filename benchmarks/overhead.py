@@ -1,5 +1,6 @@
 """What the default tracing costs a loop of small steps, and what a million steps cost the launcher."""
 
+import random
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,7 @@ TURNS, STEPS_A_TURN = 100, 100
 
 
 class Loop:
-    """Two of these take short turns, so that both meet the same drift in the machine's speed.
+    """These take short turns, so that all meet the same drift in the machine's speed.
 
     Each is frozen outside its turn, with its launcher, so that it pays for its own background work.
     """
@@ -51,18 +52,25 @@ class Loop:
 
 
 def compare_loops(kind: str) -> None:
-    plain = Loop([sys.executable, HERE / "by_hand.py", "local", "2", LOOP, kind])
-    launched = Loop([LAUNCH, spec("two", "cluster: {local: 2}"), LOOP, kind])
+    two = spec("two", "cluster: {local: 2}")
+    loops = {
+        "launch": Loop([LAUNCH, two, LOOP, kind]),
+        "no launcher": Loop([sys.executable, HERE / "by_hand.py", "local", "2", LOOP, kind]),
+        # launch also sets the tasks' threads, which could hide what tracing costs.
+        "--trace off": Loop([LAUNCH, "--trace=off", two, LOOP, kind]),
+    }
+    dice = random.Random(0)
     try:
-        for turn in range(TURNS):
-            for loop in (plain, launched) if turn % 2 else (launched, plain):
+        for _ in range(TURNS):
+            for loop in dice.sample(list(loops.values()), len(loops)):
                 loop.take_turn()
     finally:
-        plain.end()
-        launched.end()
-    with_ms, without_ms = (statistics.mean(loop.turns_ms) / STEPS_A_TURN for loop in (launched, plain))
-    print(f"{kind}: {with_ms:.3f} ms a step with launch, {without_ms:.3f} ms without")
-    verdict(f"{kind} loop with launch / without", with_ms / without_ms, at_most=1.03)
+        for loop in loops.values():
+            loop.end()
+    step_ms = {name: statistics.mean(loop.turns_ms) / STEPS_A_TURN for name, loop in loops.items()}
+    print(f"{kind}:", ", ".join(f"{name} {ms:.3f} ms" for name, ms in step_ms.items()))
+    for peer in list(loops)[1:]:
+        verdict(f"{kind} loop: launch / {peer}", step_ms["launch"] / step_ms[peer], at_most=1.03)
 
 
 def million_steps() -> None:

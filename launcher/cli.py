@@ -108,10 +108,10 @@ def check(spec: Path) -> None:
 @click.argument("task", metavar="JOB_NAME:INDEX")
 def serve(spec: Path, task: str, only_check: bool) -> None:
     """Run one task's server in the foreground."""
-    from launcher import serving
+    from launcher.serving import check_health, serve_forever
     from launcher.spec import load
 
-    (serving.check if only_check else serving.serve)(load(spec), task)
+    (check_health if only_check else serve_forever)(load(spec), task)
 
 
 @main.command()

@@ -15,7 +15,7 @@ from launcher.spec.address import LOCALHOST
 from launcher.text import short_name, suggestion
 
 
-def serve(spec: Spec, name: str) -> None:
+def serve_forever(spec: Spec, name: str) -> None:
     from launcher.agent.main import hello
     from launcher.agent.ports import Reservations
     from launcher.job import server
@@ -32,6 +32,7 @@ def serve(spec: Spec, name: str) -> None:
     process = next(each for each in processes if each.task == task.name)
     os.environ.update(with_grpc_options(dict(os.environ) | process.env | process.own_env))
     closed = not spec.expose and all(address.is_loopback for address in addresses.values())
+    server.skip_keras()
     _server = server.start(plan.cluster(planned, addresses), task.job, task.index, closed)
     reach = "this machine only" if closed and sys.platform == "linux" else "open to anybody on the network"
     print(f"launch: serving {task.name} at {task.address}, {reach}", file=sys.stderr, flush=True)
@@ -39,7 +40,7 @@ def serve(spec: Spec, name: str) -> None:
         threading.Event().wait(0.5)  # A signal that lands on another thread doesn't wake this one.
 
 
-def check(spec: Spec, name: str) -> None:
+def check_health(spec: Spec, name: str) -> None:
     from launcher.probe import Server
 
     _, task = _find(spec, name)

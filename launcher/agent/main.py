@@ -74,6 +74,7 @@ class Agent:
         self._heard = time.monotonic()
         self._running = True
         self._stage: Stage | None = None
+        self._input = InputRelay(send)
 
         self._open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):  # Each task costs nine descriptors.
@@ -140,6 +141,7 @@ class Agent:
                 self._send(protocol.Pong(order.time))  # Pings are held up behind the files.
             case protocol.Discard() if self._stage:
                 self._stage.remove()
+                self._stop()
             case protocol.Finish():
                 self._finish(order)
             case _:
@@ -171,7 +173,6 @@ class Agent:
             self._stage.seal()
         if not os.path.isdir(order.cwd):
             raise LaunchError(f"there is no folder {order.cwd}; make it, or change `workdir` in the spec")
-        self._input = InputRelay(self._send)
         for process in order.processes:
             task = process.task
             process.own_env["LAUNCH_RUN_DIR"] = order.run_dir
@@ -253,12 +254,14 @@ class Agent:
                 )
 
     def _finish(self, order: protocol.Finish) -> None:
+        """We then leave unasked: once a job is cancelled, srun no longer passes on the end of stdin."""
         warden.kill_descendants()
         for child in self._children.values():
             self._drain(child)
-        self._send(
-            protocol.Finish(bool(order.with_files and self._stage and self._stage.send_output(self._send)))
-        )
+        stage = self._stage if self._stage and self._stage.is_filled else None
+        with_files = bool(order.with_files and stage and stage.send_output(self._send))
+        self._send(protocol.Finish(with_files))
+        self._running = with_files
 
 
 def _in_background(function: Callable[..., object], *arguments: object) -> None:

@@ -115,7 +115,8 @@ class SlurmBackend(Backend):
         for job, partition, reason in rows:
             if job == self._job:
                 rivals = [row[0] for row in rows if row[1] == partition]
-                return f"Slurm job {job} is number {rivals.index(job) + 1} in the queue of {partition} ({reason})"
+                place = rivals.index(job) + 1
+                return f"Slurm job {job} is number {place} in the queue of {partition} ({reason})"
         return ""
 
 

@@ -4,12 +4,17 @@ import contextlib
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from launcher import listeners
 from launcher.job.channel import Channel
 from launcher.job.profiler import Profiler
 from launcher.protocol import Process, Serving, Start
+
+
+def skip_keras() -> None:
+    """Importing TensorFlow imports Keras if it can, which takes long and is of no use to a server."""
+    sys.modules.update(dict.fromkeys(("keras", "tf_keras"), cast(Any, None)))
 
 
 def start(cluster: dict[str, list[str]], job: str, index: int, closed: bool) -> Any:

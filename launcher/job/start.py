@@ -34,6 +34,8 @@ def _announce(orders: Orders, index: int, pid: int) -> None:
 def _fork_all(orders: Orders) -> int:
     """Returns in each child. No op may run before this: TensorFlow's thread pools don't survive a fork."""
     gc.disable()
+    if all(process.args is None for process in orders.start.processes):
+        server.skip_keras()
     import numpy
     import tensorflow  # noqa: F401
 

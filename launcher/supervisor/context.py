@@ -65,7 +65,9 @@ class Context:
 
     def on_signal(self, number: int, _frame: object = None) -> None:
         now = time.monotonic()
-        self.hurry |= number != signal.SIGHUP and now - self._signalled > _ECHO_S
+        # A lost terminal sends SIGHUP twice, and Slurm's time limit SIGTERM, with nobody in a hurry.
+        is_insistent = number == signal.SIGINT or (number == signal.SIGTERM and self.spec.backend != "slurm")
+        self.hurry |= is_insistent and now - self._signalled > _ECHO_S
         self._signalled = min(now, self._signalled)
         self.signal = self.signal or number
         self.wake()

@@ -26,9 +26,9 @@ def files(script: Path) -> list[Path]:
         if total > MOST_BYTES or len(sizes) > MOST_FILES:
             largest = max(sizes, key=sizes.__getitem__)
             raise InputError(
-                f"{folder} is too large to send: the limit is {size(MOST_BYTES)} and {MOST_FILES:,} files, and "
-                f"{largest.relative_to(folder)} alone is {size(sizes[largest])}. List what the job doesn't need "
-                "in .gitignore, or give the job a folder of its own."
+                f"{folder} is too large to send: the limit is {size(MOST_BYTES)} and {MOST_FILES:,} files, "
+                f"and {largest.relative_to(folder)} alone is {size(sizes[largest])}. List what the job "
+                "doesn't need in .gitignore, or give the job a folder of its own."
             )
     return list(sizes)
 

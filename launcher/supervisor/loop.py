@@ -52,7 +52,7 @@ class Loop:
             self.faults.append(fault)
 
     def _is_attached(self, task: str | None) -> bool:
-        return task in self.roster and self.roster[task].task.run == "attached"
+        return any(name == task and each.task.run == "attached" for name, each in self.roster.items())
 
     def probe(self, member: Member) -> None:
         """From the lead's host, which has to reach every server anyway. Ours may be outside the network."""
@@ -93,7 +93,7 @@ class Loop:
                     self.roster[name].peak_mb = max(self.roster[name].peak_mb, resident_mb)
             case Closed():
                 link.closed = message
-                if link.hello:
+                if link.hello and not link.finished:
                     last_line = "".join(message.stderr.strip().splitlines()[-1:])
                     self._lose_host(link, f"the agent on {link.machine} ended. {last_line}".strip())
 

@@ -1,0 +1,70 @@
+"""The project's own docker-compose.yml, on a real engine, in a copy of the project."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from harness import ROOT, wait_for
+
+pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("docker")]
+UP = ["docker", "compose", "up", "--build", "--exit-code-from", "coordinator"]
+NEEDED = ["launcher", "jobs", "cluster_specs", "docker"]
+FILES = ["Dockerfile", ".dockerignore", "docker-compose.yml", "pyproject.toml", "README.md"]
+
+
+@pytest.fixture
+def project(work):
+    if (
+        not shutil.which("docker")
+        or subprocess.run(["docker", "compose", "ls"], capture_output=True).returncode
+    ):
+        pytest.skip("no Docker engine with Compose is running")
+    for name in NEEDED:
+        shutil.copytree(ROOT / name, work.path / name)
+    for name in FILES:
+        shutil.copy(ROOT / name, work.path)
+    work.env["COMPOSE_PROJECT_NAME"] = f"test-{work.marker}"
+    yield work
+    work.start(["docker", "compose", "down", "--timeout=1"]).ends()
+
+
+def report(project):
+    return json.loads((project.path / "runs" / "latest" / "report.json").read_text())
+
+
+def test_array_arithmetic_across_four_containers_leaves_a_report_that_the_user_owns(project):
+    owner = os.getuid() or 4321
+    os.chown(project.path / "jobs", owner, -1)
+    assert (
+        "4 tasks, 58 ops in the graph: the result matches NumPy" in project.start(UP).ends(within=550).stdout
+    )
+    assert [task["host"] for task in report(project)["tasks"] if task["compute_ms"]] == [
+        f"task{n}" for n in range(4)
+    ]
+    assert {path.lstat().st_uid for path in (project.path / "runs").rglob("*")} == {owner}
+    states = (
+        project.start(["docker", "compose", "ps", "--all", "--format={{.ExitCode}}{{.Ports}}"]).ends().stdout
+    )
+    assert sorted(states.split()) == [
+        "0",
+        "143",
+        "143",
+        "143",
+        "143",
+    ]  # No port, and nobody had to be killed.
+
+
+def test_the_jobs_exit_code_is_returned_and_it_is_not_root(project):
+    project.write("jobs/mine.py", "import os, sys; sys.exit(int(sys.argv[1]) if os.getuid() else 1)")
+    project.start(UP, env={"JOB": "jobs/mine.py 7"}).ends(7, within=550)
+
+
+def test_the_lstm_trains_and_a_killed_container_is_named(project):
+    run = project.start(UP, env={"JOB": "jobs/char_lstm.py --steps 100000"})
+    wait_for((project.path / "runs" / "latest" / "char_lstm.npz").exists, 550)
+    project.start(["docker", "compose", "kill", "task2"]).ends()
+    assert "/job:local/task:2 went away" in run.ends(69, within=30).stdout
+    losses = [value for _, value in report(project)["charts"]["metrics"]["loss"]]
+    assert losses[-1] < losses[0]

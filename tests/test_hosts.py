@@ -1,0 +1,297 @@
+"""Real sshd and real Slurm. TEST_HOSTS names two hosts, which are also Slurm's nodes where there is Slurm."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import ENDLESS, JOBS, LAUNCH, PROGRAMS, ROOT, SPECS, row, wait_for
+
+HOSTS = os.environ.get("TEST_HOSTS", "").split()
+FIRST, SECOND = [*HOSTS, "", ""][:2]
+UNSHARED = Path("/run/local")
+pytestmark = [
+    pytest.mark.hosts,
+    pytest.mark.xdist_group("hosts"),
+    pytest.mark.skipif(len(HOSTS) < 2, reason="TEST_HOSTS does not name two hosts"),
+]
+needs_slurm = pytest.mark.skipif(not shutil.which("salloc"), reason="Slurm is not installed")
+both_backends = pytest.mark.parametrize("backend", ["ssh", pytest.param("slurm", marks=needs_slurm)])
+NAPPING = """
+    import subprocess, time
+    subprocess.run("setsid sleep 987 &", shell=True)
+    print("running")
+    time.sleep(1000)
+"""
+CHECKPOINTING = """
+    import signal, sys, time
+    def checkpoint(*_):
+        print("saving")
+        time.sleep(2)
+        sys.exit(print("saved"))
+    signal.signal(signal.SIGTERM, checkpoint)
+    print("running")
+    time.sleep(1000)
+"""
+
+
+def say(*command):
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL).stdout.strip()
+
+
+def spec(backend, job, more=""):
+    if backend == "ssh":
+        return f"cluster: {{{job}: [{FIRST}, {SECOND}]}}\n{more}"
+    return f"cluster: {{{job}: 2}}\nbackend: slurm\nslurm: {{nodes: 2}}\n{more}"
+
+
+def leftovers():
+    return [
+        found
+        for host in HOSTS
+        if (found := say("ssh", host, "pgrep -af 'launcher[.](agent|job)|sleep 98[7]'"))
+    ]
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_on_any_host(work):
+    yield
+    wait_for(lambda: not leftovers(), 5)
+    if shutil.which("squeue"):
+        wait_for(lambda: not say("squeue", "--noheader", "--me"), 60)
+
+
+@pytest.fixture
+def unshared():
+    if not UNSHARED.is_dir():
+        pytest.skip(f"{UNSHARED} is not a folder that each host has for itself")
+    with tempfile.TemporaryDirectory(dir=UNSHARED) as folder:
+        yield Path(folder)
+
+
+@both_backends
+def test_a_server_job(work, backend):
+    run = work.launch(
+        SPECS / "slurm.yaml" if backend == "slurm" else spec("ssh", "local"), JOBS / "array_arithmetic.py"
+    )
+    assert "the result matches NumPy" in run.ends().stdout
+    assert {task["host"] for task in run.report["tasks"] if task["compute_ms"] and task["cpu_s"]} == {
+        FIRST,
+        SECOND,
+    }
+    assert run.stderr.count("open to its network") == 1
+    assert ".cc:" in run.log("local-1")
+
+
+@both_backends
+def test_a_script_job(work, backend):
+    run = work.launch(spec(backend, "worker"), PROGRAMS / "multi_worker.py").ends()
+    assert run.stdout == "RESULT d_loop replicas=2 w=2.00,-3.00\n"
+    assert row(run.report["transfers"], source="/job:worker/task:1")["bytes_per_step"] > 0
+
+
+def test_an_eager_job_on_localhost_and_a_host_whose_clock_is_wrong(work):
+    if not shutil.which("faketime"):
+        pytest.skip("faketime is not installed")
+    python = work.write(
+        "skewed", f'#!/bin/sh\nexec faketime -m --exclude-monotonic -f +30s {sys.executable} "$@"'
+    )
+    python.chmod(0o755)
+    job = """
+        import json, os
+        import tensorflow as tf
+        cluster = json.loads(os.environ["TF_CONFIG"])["cluster"]
+        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(cluster))
+        @tf.function
+        def step(x):
+            with tf.device("/job:local/task:1"):
+                y = tf.matmul(x, x, name="far")
+            with tf.device("/job:local/task:0"):
+                return tf.reduce_sum(y, name="near")
+        for _ in range(5):
+            print(float(step(tf.ones([300, 300]))))
+    """
+    run = work.launch(f"cluster: {{local: [localhost, {FIRST}]}}\npython: {python}", job).ends()
+    assert run.stdout == "27000000.0\n" * 5
+    assert run.report["clocks"][0]["offset_ms"] == pytest.approx(30_000, abs=50)
+    assert [link["name"] for link in run.report["critical_path"]][-3:] == ["far", "far", "near"]
+    assert run.report["wall_s"] < 30
+
+
+@both_backends
+def test_arguments_variables_and_stdin_arrive_as_typed_and_secrets_stay_out_of_ps(work, backend):
+    awkward = "a b 'c' \"d\" $(touch pwned) `e` \\ é"
+    job = """
+        import json, os, subprocess, sys
+        listing = subprocess.run(["ps", "axww"], capture_output=True, text=True).stdout
+        print(json.dumps([sys.argv[1:], os.environ["A"], os.environ["KEY"] in listing, sys.stdin.read()]))
+    """
+    typed = work.write("typed", "x" * 200_000)
+    with typed.open() as stdin:
+        run = work.launch(
+            spec(backend, "worker", f"env: {{A: {json.dumps(awkward)}, KEY: hunter2}}"),
+            job,
+            awkward,
+            stdin=stdin,
+        )
+    assert json.loads(run.ends().stdout) == [[awkward], awkward, False, "x" * 200_000]
+
+
+def test_without_a_shared_disk_the_job_is_sent_and_its_files_come_back_after_a_restart(work, unshared):
+    job = """
+        import os, socket, sys
+        import helper
+        mark = os.path.join(os.environ["LAUNCH_RUN_DIR"], "checkpoint")
+        if os.environ["LAUNCH_ATTEMPT"] == "0":
+            print(socket.gethostname(), file=open(mark, "w"), flush=True)
+            os.kill(os.getpid(), 9)
+        print(sorted(os.listdir("code")), open("code/data/kept.txt").read(), open(mark).read(), os.getcwd())
+        open("result.txt", "w").write("made there")
+    """
+    files = {"job.py": job, "helper.py": "", "data/kept.txt": "kept", "big.bin": "", ".gitignore": "*.bin"}
+    for name, text in files.items():
+        work.write(unshared / "code" / name, text)
+    work.write(
+        unshared / "spec.yaml",
+        f"cluster: {{worker: [{FIRST}]}}\nrestarts: 1\nenv: {{PYTHONDONTWRITEBYTECODE: 1}}",
+    )
+    listing, far_cwd = work.command("spec.yaml", "code/job.py", cwd=unshared).ends().stdout.splitlines()
+    assert listing == f"['.gitignore', 'data', 'helper.py', 'job.py'] kept {FIRST}"
+    returned = unshared / "runs" / "latest" / "hosts" / FIRST
+    assert {str(path.relative_to(returned)) for path in returned.rglob("*.*")} == {"job/result.txt"}
+    assert (returned / "run" / "checkpoint").read_text() == f"{FIRST}\n"
+    assert say("ssh", FIRST, f"test -e {shlex.quote(far_cwd.strip())} || echo gone") == "gone"
+
+
+def test_a_folder_over_the_limit_is_refused(work, unshared):
+    with open(unshared / "weights.bin", "wb") as file:
+        file.truncate(200_000_000)
+    run = work.launch(spec("ssh", "worker"), work.write(unshared / "job.py", "")).ends(2)
+    assert "weights.bin alone is 200 MB" in run.stderr
+
+
+def test_workdir_and_address(work):
+    more = f"workdir: /usr\nhosts: {{{SECOND}: {{address: peer.invalid}}}}"
+    run = work.launch(
+        spec("ssh", "worker", more), "import os; print(os.getcwd(), os.environ['TF_CONFIG'])"
+    ).ends()
+    assert run.stdout.startswith("/usr ")
+    assert '"peer.invalid:' in run.stdout
+    assert (
+        "there is no folder /nowhere"
+        in work.launch(spec("ssh", "worker", "workdir: /nowhere"), "").ends(69).stderr
+    )
+
+
+def test_every_hosts_problem_is_in_one_table(work):
+    work.write("other/tensorflow-2.1.0.dist-info/METADATA", "Name: tensorflow\nVersion: 2.1.0")
+    older = work.write("older", f'#!/bin/sh\nPYTHONPATH={work.path}/other exec {sys.executable} "$@"')
+    bare = work.write("bare", f'#!/bin/sh\nexec {sys.executable} -S "$@"')
+    for wrapper in (older, bare):
+        wrapper.chmod(0o755)
+    unknown_key = say("getent", "hosts", FIRST).split()[0]
+    text = f"""
+        cluster: {{local: [{FIRST}, {SECOND}, nowhere.invalid, {unknown_key}]}}
+        hosts: {{{FIRST}: {{python: {older}}}, {SECOND}: {{python: {bare}}}}}
+    """
+    lines = work.launch(text, ENDLESS).ends(69, within=30).report["failure"]["reason"].splitlines()[2:]
+    for line, words in zip(
+        lines, ["has TensorFlow 2.1.0", "not installed", "unreachable", "check its key"], strict=True
+    ):
+        assert words in line
+
+
+@both_backends
+def test_a_killed_remote_task_is_named_and_restarted(work, backend):
+    run = work.launch(spec(backend, "worker", "restarts: 1"), NAPPING)
+    for attempt in (1, 2):
+        run.until("running", 2 * attempt)
+        say("ssh", SECOND, f"kill -9 {run.pid('/job:worker/task:1')}")
+    run.ends(69, within=5)
+    assert [attempt["failure"]["task"] for attempt in run.report["attempt_log"]] == ["/job:worker/task:1"] * 2
+
+
+@both_backends
+def test_a_killed_launcher_leaves_nothing(work, backend):
+    run = work.launch(spec(backend, "worker"), NAPPING).until("running", 2)
+    assert leftovers()
+    run.process.kill()
+    wait_for(lambda: not leftovers() and not work.processes(), 5)
+
+
+@pytest.mark.parametrize(
+    ("backend", "job", "script"),
+    [("ssh", "local", ENDLESS), pytest.param("slurm", "worker", NAPPING, marks=needs_slurm)],
+    ids=["ssh", "slurm"],
+)
+def test_a_cut_link_is_named_and_the_host_that_was_cut_off_ends_its_tasks(work, backend, job, script):
+    if not say("ip", "link", "show", f"to-{SECOND}"):
+        pytest.skip(f"there is no link to-{SECOND} to cut")
+    run = work.launch(spec(backend, job, "freeze_timeout: 3"), script).until("running", 1 + (job == "worker"))
+    far_pid = run.pid(f"/job:{job}/task:1")
+    subprocess.run(["ip", "link", "set", f"to-{SECOND}", "down"], check=True)
+    try:
+        run.ends(69, within=3 + 7)
+        wait_for(lambda: not os.path.exists(f"/proc/{far_pid}"), 3)  # These hosts share their process table.
+    finally:
+        subprocess.run(["ip", "link", "set", f"to-{SECOND}", "up"], check=True)
+    assert run.report["failure"]["task"] == f"/job:{job}/task:1"
+
+
+@needs_slurm
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_place_in_the_queue_is_shown_and_given_up(work, number):
+    hog = say("sbatch", "--parsable", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 100")
+    try:
+        wait_for(lambda: say("squeue", "--noheader", "--states=RUNNING"))
+        run = work.launch(spec("slurm", "local"), ENDLESS).until("is number 1 in the queue")
+        run.process.send_signal(number)
+        run.ends(130 if number == signal.SIGINT else -9, within=5)
+        wait_for(lambda: say("squeue", "--noheader", "--format=%i") == hog, 5)
+    finally:
+        say("scancel", hog)
+
+
+@needs_slurm
+def test_an_impossible_request_is_refused_in_slurms_words(work):
+    run = work.launch("{cluster: {local: 1}, backend: slurm, slurm: {partition: nonesuch}}", "").ends(69)
+    assert "invalid partition" in run.stderr.lower()
+
+
+@needs_slurm
+def test_the_time_limit_gives_scripts_their_grace_period(work):
+    run = work.launch(spec("slurm", "worker"), CHECKPOINTING).until("running", 2)
+    say("scontrol", "update", f"JobId={say('squeue', '--noheader', '--me', '--format=%i')}", "EndTime=now+1")
+    assert run.ends(143, within=90).report["status"] == "interrupted"
+    assert all(run.log(name).endswith("saving\nsaved\n") for name in ("worker-0", "worker-1"))
+
+
+@needs_slurm
+def test_scancel_of_the_sbatch_example_lets_the_job_checkpoint_through_its_servers(work):
+    (work.path / "cluster_specs").symlink_to(SPECS)
+    env = {"PATH": f"{Path(LAUNCH).parent}:{os.environ['PATH']}"}
+    command = [
+        "sbatch",
+        "--parsable",
+        ROOT / "cluster_specs/slurm.sbatch",
+        JOBS / "char_lstm.py",
+        "--steps=99999",
+    ]
+    job = work.start(command, env=env).ends().stdout.strip()
+    folder = work.path / "runs" / "latest"
+    try:
+        wait_for((folder / "char_lstm.npz").exists)
+    finally:
+        say("scancel", job)
+    wait_for((folder / "trace.json").exists, 20)
+    report = json.loads((folder / "report.json").read_text())
+    assert (report["status"], report["failure"]) == ("interrupted", None)
+    assert {task["host"] for task in report["tasks"]} == {FIRST, SECOND, "localhost"}
+    assert "stopped after step" in (folder / "logs" / "coordinator.log").read_text()
+    wait_for(lambda: not work.processes(), 10)
