@@ -65,6 +65,6 @@ def test_the_lstm_trains_and_a_killed_container_is_named(project):
     run = project.start(UP, env={"JOB": "jobs/char_lstm.py --steps 100000"})
     wait_for((project.path / "runs" / "latest" / "char_lstm.npz").exists, 550)
     project.start(["docker", "compose", "kill", "task2"]).ends()
-    assert "/job:local/task:2 went away" in run.ends(69, within=30).stdout
+    assert "/job:local/task:2 went away" in run.ends(69, within=30).stderr
     losses = [value for _, value in report(project)["charts"]["metrics"]["loss"]]
     assert losses[-1] < losses[0]
