@@ -1,0 +1,41 @@
+"""Cutting a sequence into a fixed number of chunks of time, whatever its length."""
+
+import tensorflow as tf
+
+from launcher.recurrent.cells import Tensors
+from launcher.recurrent.placement import Tensor
+
+MOST_BY_DEFAULT = 8
+# Below this, a step's arithmetic takes less time than sending its output to another task.
+_WORTH_PIPELINING = 200_000  # batch * units²
+_LEAST_ROWS = 256  # time * batch in a chunk; smaller matmuls are inefficient
+_USUAL_BATCH = 32
+
+
+def default_count(steps: int | None, batch: int | None, units: int) -> int:
+    batch = batch or _USUAL_BATCH
+    if batch * units**2 < _WORTH_PIPELINING:
+        return 1
+    return MOST_BY_DEFAULT if steps is None else max(1, min(MOST_BY_DEFAULT, steps * batch // _LEAST_ROWS))
+
+
+class Chunking:
+    """A compiled loop cannot be empty, so a length that is not known is padded until every chunk has a step."""
+
+    def __init__(self, steps: int | Tensor, count: int) -> None:
+        self._steps = steps
+        self.count = min(count, steps) if isinstance(steps, int) else count
+        self.pads = not isinstance(steps, int) and count > 1
+
+    def split(self, sequence: Tensor) -> Tensors:
+        if self.count == 1:
+            return [sequence]
+        if not self.pads:
+            return list(tf.split(sequence, [(self._steps + at) // self.count for at in range(self.count)]))
+        padding = [[0, -self._steps % self.count], *[[0, 0]] * (sequence.shape.rank - 1)]
+        padded = tf.ensure_shape(tf.pad(sequence, padding), [None, *sequence.shape[1:]])
+        return list(tf.split(padded, self.count))
+
+    def join(self, chunks: Tensors) -> Tensor:
+        whole = tf.concat(list(chunks), 0)
+        return whole[: self._steps] if self.pads else whole

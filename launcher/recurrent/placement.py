@@ -1,0 +1,60 @@
+"""Keeping gradients on the device of their forward pass.
+
+TensorFlow puts a gradient's ops wherever the gradient is asked for, so by default all of a model's
+activations would travel to one task.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+Tensor = Any
+Device = str | None
+
+
+def on(device: Device) -> Any:
+    """With no device, the caller's choice stands; tf.device(None) would clear it."""
+    return tf.device(device) if device else contextlib.nullcontext()
+
+
+def placed(device: Device, function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """`function(*tensors)` and its gradient, both on `device`. Pass it every float tensor that it uses."""
+
+    def call(*arguments: Tensor) -> tuple[Any, Callable[..., list[Tensor]]]:
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(arguments)
+            result = function(*arguments)
+
+        def gradient(*upstream: Tensor) -> list[Tensor]:
+            with on(device):
+                found = tape.gradient(tf.nest.flatten(result), list(arguments), list(upstream))
+                return [None if each is None else tf.convert_to_tensor(each) for each in found]
+
+        return result, gradient
+
+    with on(device):
+        return tf.custom_gradient(call)(*map(tf.convert_to_tensor, tensors))
+
+
+def unwatched(tensors: Any) -> Any:
+    """For compiled code with a gradient of its own, which a tape would otherwise differentiate as well."""
+    return tf.nest.map_structure(lambda each: None if each is None else tf.stop_gradient(each), tensors)
+
+
+def variable(device: Device, name: str, value: Callable[[], Tensor], trainable: bool = True) -> Tensor:
+    with on(device):
+        return tf.Variable(value, trainable=trainable, name=name)
+
+
+class Uniform:
+    """Initial values that a seed fixes, in a graph and in eager code alike."""
+
+    def __init__(self, seed: int | None, dtype: Any) -> None:
+        self._seeds, self._dtype = random.Random(seed), dtype
+
+    def __call__(self, shape: list[int], limit: float, centre: Any = 0) -> Callable[[], Tensor]:
+        seed = [self._seeds.getrandbits(31), 0]
+        return lambda: tf.random.stateless_uniform(shape, seed, -limit, limit, self._dtype) + centre

@@ -1,0 +1,100 @@
+"""A cell over a chunk of time, compiled by XLA. Sequences are [time, batch, features]."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from launcher.recurrent.cells import Cell, Tensors
+from launcher.recurrent.placement import Tensor
+
+
+class Scans:
+    """Where the mask is false, the state stays and the output is zero."""
+
+    def __init__(self, cell: Cell, reverse: bool) -> None:
+        self._cell, self._reverse = cell, reverse
+        compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
+        self.forward = compiled(self._forward)
+        self.backward = compiled(self._backward)
+        self.weight_gradients = compiled(self._weight_gradients)
+
+    def _forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
+        """The outputs, the last state, and a history for `backward`: each state before, then what was saved."""
+        kernel, bias, *recurrent = weights
+        projected = _for_each_step(_masked(mask, x), kernel) + bias
+
+        def step(at: Tensor, before: Tensors) -> tuple[Tensors, Tensors]:
+            after, saved = self._cell.step(tf.gather(projected, at), before, recurrent)
+            return _chosen(mask, at, after, before), [*before, saved]
+
+        last, history = _loop(step, state, tf.shape(x)[0], self._reverse)
+        hs = [last[0][None], history[0][:-1]] if self._reverse else [history[0][1:], last[0][None]]
+        outputs = _masked(mask, tf.concat(hs, 0))
+        return tf.ensure_shape(outputs, [*x.shape[:2], recurrent[0].shape[0]]), last, history
+
+    def _backward(self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, transposed: Tensor) -> Any:
+        """The gradients of the first state and of the projected inputs."""
+        d_outputs = _masked(mask, d_outputs)
+
+        def step(at: Tensor, d_state: Tensors) -> tuple[Tensors, Tensors]:
+            *before, saved = (tf.gather(each, at) for each in history)
+            d_after = [d_state[0] + tf.gather(d_outputs, at), *d_state[1:]]
+            d_before, d_projected = self._cell.step_back(d_after, before, saved, transposed)
+            return _chosen(mask, at, d_before, d_after), [d_projected]
+
+        d_first, (d_projected,) = _loop(step, d_last, tf.shape(d_outputs)[0], not self._reverse)
+        return d_first, _masked(mask, d_projected)
+
+    def _weight_gradients(self, xs: Tensors, masks: Tensors, histories: list[Tensors], d_projected: Tensors) -> Tensors:
+        """Of all chunks at once, which saves adding up a gradient for each."""
+
+        def rows(chunks: Tensors) -> Tensor:
+            return tf.concat([tf.reshape(chunk, [-1, chunk.shape[-1]]) for chunk in chunks], 0)
+
+        x, d_rows = rows([_masked(mask, x) for mask, x in zip(masks, xs, strict=True)]), rows(d_projected)
+        h, saved = (rows([history[index] for history in histories]) for index in (0, -1))
+        d_kernel = tf.matmul(x, d_rows, transpose_a=True)
+        return [d_kernel, tf.reduce_sum(d_rows, 0), *self._cell.recurrent_gradients(h, saved, d_rows)]
+
+
+@functools.cache
+def scans(cell: type[Cell], reverse: bool) -> Scans:
+    """Shared, so that layers and chunks of one shape are compiled once."""
+    return Scans(cell(), reverse)
+
+
+def input_gradient(d_projected: Tensor, kernel: Tensor) -> Tensor:
+    """Apart from `backward`, so that it is not computed where nothing needs it."""
+    return _for_each_step(d_projected, kernel, transpose_b=True)
+
+
+def _loop(step: Callable[[Tensor, Tensors], tuple[Tensors, Tensors]], state: Tensors, count: Tensor, reverse: bool) -> Any:
+    """The last state, and what the steps emit, stacked in the order of time."""
+    emitted = step(tf.constant(0), state)[1]  # For its shapes alone.
+    arrays = [tf.TensorArray(each.dtype, count, element_shape=each.shape) for each in emitted]
+
+    def body(done: Tensor, before: Tensors, arrays: list[Any]) -> Any:
+        at = count - 1 - done if reverse else done
+        after, values = step(at, before)
+        after = [tf.ensure_shape(new, old.shape) for new, old in zip(after, before, strict=True)]
+        return done + 1, after, [array.write(at, value) for array, value in zip(arrays, values, strict=True)]
+
+    _, last, arrays = tf.while_loop(lambda done, *_: done < count, body, (0, list(state), arrays))
+    return last, [array.stack() for array in arrays]
+
+
+def _for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
+    product = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix, transpose_b=transpose_b)
+    return tf.reshape(product, [tf.shape(x)[0], tf.shape(x)[1], product.shape[-1]])
+
+
+def _masked(mask: Tensor, x: Tensor) -> Tensor:
+    return x if mask is None else tf.where(mask[..., None], x, tf.zeros([], x.dtype))
+
+
+def _chosen(mask: Tensor, at: Tensor, new: Tensors, old: Tensors) -> Tensors:
+    if mask is None:
+        return new
+    return [tf.where(tf.gather(mask, at)[:, None], one, other) for one, other in zip(new, old, strict=True)]
