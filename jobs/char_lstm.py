@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 import launcher
+from launcher import recurrent
 
 LAYERS, UNITS, BATCH, LENGTH = 2, 128, 32, 48
 v1 = tf.compat.v1
@@ -50,43 +51,39 @@ class Model:
         places = [devices[index % len(devices)] for index in range(LAYERS + 2)]
         v1.set_random_seed(0)
         with tf.device(places[0]):
-            self.ids = v1.placeholder(tf.int32, [None, None])
-            self.targets = v1.placeholder(tf.int32, [None, None])
-            embedding = tf.Variable(tf.random.normal([alphabet_size, 32]), name="embedding")
-            x = tf.gather(tf.convert_to_tensor(embedding), self.ids)
+            self.ids, self.targets = (v1.placeholder(tf.int32, [LENGTH, None]) for _ in range(2))
             self.step = v1.train.create_global_step()
-        self.state_in, self.state_out = [], []
-        for layer, place in enumerate(places[1:-1]):
-            with tf.device(place), tf.name_scope(f"lstm{layer}"):
-                zeros = tf.zeros([tf.shape(x)[1], UNITS])
-                h, c = (v1.placeholder_with_default(zeros, [None, UNITS]) for _ in range(2))
-                kernel = tf.Variable(tf.random.uniform([x.shape[-1] + UNITS, 4 * UNITS], -0.1, 0.1))
-                bias, unused = tf.Variable(tf.zeros([4 * UNITS])), tf.zeros([UNITS])
-                _, cs, *_, x = tf.raw_ops.BlockLSTM(
-                    seq_len_max=tf.shape(x, tf.int64)[0], x=x, cs_prev=c, h_prev=h, w=kernel, b=bias,
-                    wci=unused, wcf=unused, wco=unused, cell_clip=-1,
-                )  # fmt: skip
-                self.state_in += [h, c]
-                self.state_out += [x[-1], cs[-1]]
+            embedding = tf.Variable(tf.random.normal([alphabet_size, 32]), name="embedding").read_value()
+            x = tf.gather(embedding, self.ids)
+        lstm = recurrent.LSTM(32, [UNITS] * LAYERS, places[1:-1], seed=0)
+        outputs, _ = lstm(x)
         with tf.device(places[-1]), tf.name_scope("output"):
-            self.logits = x @ tf.Variable(tf.random.normal([UNITS, alphabet_size], stddev=0.05))
-            self.logits += tf.Variable(tf.zeros([alphabet_size]))
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(self.targets, self.logits)
+            kernel = tf.Variable(tf.random.normal([UNITS, alphabet_size], stddev=0.05), name="kernel")
+            bias = tf.Variable(tf.zeros([alphabet_size]), name="bias")
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(self.targets, outputs @ kernel + bias)
             self.loss = tf.reduce_mean(losses, name="loss")
         optimizer = v1.train.AdamOptimizer(v1.train.cosine_decay(0.01, self.step, steps))
-        # Without colocation every gradient would be computed on the first task.
+        # Without colocation, the gradients of the embedding and the loss would be computed on the first task.
         self.train = optimizer.minimize(self.loss, self.step, colocate_gradients_with_ops=True, name="train")
+
+        # The same layers again, a character at a time, to write with.
+        self.last_id = v1.placeholder(tf.int32, [])
+        self.state_in = v1.placeholder(tf.float32, [LAYERS, 2, 1, UNITS])
+        state = [tf.unstack(layer) for layer in tf.unstack(self.state_in)]
+        outputs, self.state_out = lstm(embedding[None, None, self.last_id], state)
+        with tf.device(places[-1]):
+            self.logits = tf.add(outputs[0] @ kernel, bias, name="logits")
 
     def feed(self, window: Any) -> dict[Any, Any]:
         return {self.ids: window[:-1], self.targets: window[1:]}
 
     def write(self, session: Any, first: int, count: int) -> list[int]:
         random, written = np.random.default_rng(0), [first]
-        state: list[Any] = []
+        state = np.zeros(self.state_in.shape)
         for _ in range(count):
-            feed = {self.ids: [written[-1:]], **dict(zip(self.state_in, state, strict=False))}
+            feed = {self.last_id: written[-1], self.state_in: state}
             logits, state = session.run([self.logits, self.state_out], feed)
-            written.append(int(np.argmax(logits[0, 0] / 0.6 + random.gumbel(size=logits.shape[-1]))))
+            written.append(int(np.argmax(logits[0] / 0.6 + random.gumbel(size=logits.shape[-1]))))
         return written[1:]
 
 

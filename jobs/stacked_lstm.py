@@ -8,7 +8,14 @@ import launcher
 from launcher import recurrent
 
 parser = argparse.ArgumentParser(description=__doc__)
-for flag, default in {"layers": 2, "hidden": 8, "input-size": 1, "batch": 8, "seq-len": 1000, "steps": 30}.items():
+for flag, default in {
+    "layers": 2,
+    "hidden": 8,
+    "input-size": 1,
+    "batch": 8,
+    "seq-len": 1000,
+    "steps": 30,
+}.items():
     parser.add_argument(f"--{flag}", type=int, default=default, metavar="N", help=f"default: {default}")
 parser.add_argument("--chunks", type=int, metavar="N", help="pieces of the sequence; 1 turns pipelining off")
 args = parser.parse_args()
@@ -34,4 +41,6 @@ with tf.Graph().as_default(), launcher.session() as session:
         with launcher.span("step", items=args.batch * args.seq_len):
             losses.append(session.run([loss, updates])[0])
         launcher.record(loss=losses[-1])
-print(f"{args.layers} layers on {min(args.layers, len(devices))} tasks: loss {losses[0]:.6f} to {losses[-1]:.6f}")
+print(
+    f"{args.layers} layers on {min(args.layers, len(devices))} tasks: loss {losses[0]:.6f} to {losses[-1]:.6f}"
+)

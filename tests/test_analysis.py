@@ -109,10 +109,14 @@ def test_a_transfer_that_one_trace_lost_is_restored():
     assert (transfer.bytes_per_step, transfer.ms_per_step) == (800, 1.5)
 
 
-def test_a_call_is_not_counted_beside_the_ops_inside_it():
-    ops = [Op(TASKS[0], "call", "StatefulPartitionedCall", 0, 9000), Op(TASKS[0], "mm", "MatMul", 1000, 3000)]
+@pytest.mark.parametrize(("other_us", "names", "compute_ms"), [(7000, ["mm"], 7), (100, ["call", "mm"], 9)])
+def test_a_call_counts_only_if_the_ops_inside_it_do_not(other_us, names, compute_ms):
+    ops = [
+        Op(TASKS[0], "call", "StatefulPartitionedCall", 0, 9000),
+        Op(TASKS[0], "mm", "MatMul", 1000, 1000 + other_us),
+    ]
     report, _ = summary_of(trace_of((ops, [], {})))
-    assert ([op.name for op in report.ops], report.tasks[0].compute_ms) == (["mm"], 2)
+    assert ([op.name for op in report.ops], report.tasks[0].compute_ms) == (names, compute_ms)
 
 
 @given(schedules())

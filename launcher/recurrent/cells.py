@@ -2,12 +2,13 @@
 
 `projected` is x @ kernel + bias, made for many steps at once. A backward step returns the gradient of
 `projected`, from which each weight's gradient is one matmul over the whole sequence. TensorFlow's own
-block kernels are not used: BlockLSTMV2 has wrong gradients, and both are slower than this.
+block kernels are not used: BlockLSTMV2 has wrong gradients, and neither has masks.
 """
 
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from launcher.recurrent.placement import Tensor
@@ -16,13 +17,15 @@ Tensors = Sequence[Tensor]
 
 
 class Cell(Protocol):
-    gates: int
     states: int  # h comes first
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
-        """The next state, and what the backward step needs."""
+        """The next state, and what is saved for the backward pass."""
 
-    def step_back(self, d_state: Tensors, before: Tensors, saved: Tensor, transposed: Tensor) -> tuple[Tensors, Tensor]:
+    def factors(self, before: Tensors, saved: Tensor) -> Tensors:
+        """What `step_back` needs, for all steps at once. The less is left to the loop, the faster it is."""
+
+    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
         """The gradients of the state before and of `projected`."""
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
@@ -32,30 +35,32 @@ class Cell(Protocol):
 class LSTMCell:
     """i, f, g, o = split(projected + h @ U);  c' = sig(f) c + sig(i) tanh(g);  h' = sig(o) tanh(c')"""
 
-    gates, states = 4, 2
+    states = 2
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
         h, c = state
-        gates = projected + h @ recurrent[0]
-        i, f, g, o = self._activated(gates)
+        # sig(x) = tanh(x / 2) / 2 + 1 / 2, so one pass activates all four gates.
+        scale = tf.constant(np.repeat([0.5, 0.5, 1, 0.5], h.shape[1]), h.dtype)
+        gates = tf.tanh((projected + h @ recurrent[0]) * scale) * scale + (1 - scale)
+        i, f, g, o = tf.split(gates, 4, 1)
         c = f * c + i * g
         return (o * tf.tanh(c), c), gates
 
-    def step_back(self, d_state: Tensors, before: Tensors, saved: Tensor, transposed: Tensor) -> tuple[Tensors, Tensor]:
-        (dh, dc), c = d_state, before[1]
-        i, f, g, o = self._activated(saved)
+    def factors(self, before: Tensors, saved: Tensor) -> Tensors:
+        c, (i, f, g, o) = before[1], tf.split(saved, 4, -1)
         squashed = tf.tanh(f * c + i * g)
-        dc += dh * o * (1 - squashed * squashed)
-        d_gates = [dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g), dh * squashed * o * (1 - o)]
-        d_projected = tf.concat(d_gates, 1)
+        slopes = [g * i * (1 - i), c * f * (1 - f), i * (1 - g * g), squashed * o * (1 - o)]
+        return tf.stack(slopes, -2), o * (1 - squashed * squashed), f
+
+    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
+        (dh, dc), (slopes, through_output, f) = d_state, factors
+        dc += dh * through_output
+        d_gates = tf.where([[True], [True], [True], [False]], dc[:, None], dh[:, None]) * slopes
+        d_projected = tf.reshape(d_gates, [-1, transposed.shape[0]])
         return (d_projected @ transposed, dc * f), d_projected
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
         return [tf.matmul(h, d_projected, transpose_a=True)]
-
-    def _activated(self, gates: Tensor) -> Tensors:
-        i, f, g, o = tf.split(gates, 4, 1)
-        return _sigmoid(i), _sigmoid(f), tf.tanh(g), _sigmoid(o)
 
 
 class GRUResetAfter:
@@ -64,18 +69,21 @@ class GRUResetAfter:
     h' = z h + (1 - z) tanh(n + r hn)
     """
 
-    gates, states = 3, 1
+    states = 1
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
         (h,) = state
         (z, r, n), (hz, hr, hn) = tf.split(projected, 3, 1), tf.split(h @ recurrent[0] + recurrent[1], 3, 1)
-        z, r = _sigmoid(z + hz), _sigmoid(r + hr)
+        z, r = tf.sigmoid(z + hz), tf.sigmoid(r + hr)
         n = tf.tanh(n + r * hn)
         return (z * h + (1 - z) * n,), tf.concat([z, r, n, hn], 1)
 
-    def step_back(self, d_state: Tensors, before: Tensors, saved: Tensor, transposed: Tensor) -> tuple[Tensors, Tensor]:
-        (dh,), (z, r, n, hn) = d_state, tf.split(saved, 4, 1)
-        dz, dn = _blend_gradients(dh, before[0], z, n)
+    def factors(self, before: Tensors, saved: Tensor) -> Tensors:
+        return before[0], saved
+
+    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
+        (dh,), (z, r, n, hn) = d_state, tf.split(factors[1], 4, 1)
+        dz, dn = _blend_gradients(dh, factors[0], z, n)
         dr = dn * hn * r * (1 - r)
         return (dh * z + tf.concat([dz, dr, dn * r], 1) @ transposed,), tf.concat([dz, dr, dn], 1)
 
@@ -91,16 +99,20 @@ class GRUResetBefore:
     h' = z h + (1 - z) tanh(n + (r h) @ Un)
     """
 
-    gates, states = 3, 1
+    states = 1
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
         (h,), edge = state, 2 * recurrent[0].shape[0]
-        z, r = tf.split(_sigmoid(projected[:, :edge] + h @ recurrent[0][:, :edge]), 2, 1)
+        z, r = tf.split(tf.sigmoid(projected[:, :edge] + h @ recurrent[0][:, :edge]), 2, 1)
         n = tf.tanh(projected[:, edge:] + (r * h) @ recurrent[0][:, edge:])
         return (z * h + (1 - z) * n,), tf.concat([z, r, n], 1)
 
-    def step_back(self, d_state: Tensors, before: Tensors, saved: Tensor, transposed: Tensor) -> tuple[Tensors, Tensor]:
-        (dh,), (h,), (z, r, n), edge = d_state, before, tf.split(saved, 3, 1), 2 * transposed.shape[1]
+    def factors(self, before: Tensors, saved: Tensor) -> Tensors:
+        return before[0], saved
+
+    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
+        (dh,), (h, saved), edge = d_state, factors, 2 * transposed.shape[1]
+        z, r, n = tf.split(saved, 3, 1)
         dz, dn = _blend_gradients(dh, h, z, n)
         d_reset = dn @ transposed[edge:]
         d_gates = tf.concat([dz, d_reset * h * r * (1 - r)], 1)
@@ -115,7 +127,3 @@ class GRUResetBefore:
 def _blend_gradients(dh: Tensor, h: Tensor, z: Tensor, n: Tensor) -> Tensors:
     """Of z h + (1 - z) n, before z's sigmoid and n's tanh."""
     return dh * (h - n) * z * (1 - z), dh * (1 - z) * (1 - n * n)
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    return tf.sigmoid(x)

@@ -32,7 +32,9 @@ class LeakyState(tf.Module):  # type: ignore[misc]
         self._device, self._decay = device, np.broadcast_to(np.asarray(decay, float), [units])
         uniform = Uniform(seed, dtype)
         with self.name_scope:
-            self.kernel = variable(device, "kernel", uniform([input_size, units], (6 / (input_size + units)) ** 0.5))
+            self.kernel = variable(
+                device, "kernel", uniform([input_size, units], (6 / (input_size + units)) ** 0.5)
+            )
             self.bias = variable(device, "bias", lambda: tf.zeros([units], dtype))
             self.state = variable(device, "state", lambda: tf.zeros([units], dtype), trainable=False)
 
@@ -58,7 +60,9 @@ class LeakyState(tf.Module):  # type: ignore[misc]
 def _integrate(rows: Tensor, decay: Tensor) -> Tensor:
     def call(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         # The gradient is the same recurrence, from the last row back.
-        return _scan(unwatched(rows), decay), lambda upstream: _scan(tf.convert_to_tensor(upstream)[::-1], decay)[::-1]
+        return _scan(unwatched(rows), decay), lambda upstream: _scan(
+            tf.convert_to_tensor(upstream)[::-1], decay
+        )[::-1]
 
     return tf.custom_gradient(call)(rows)
 
@@ -68,7 +72,9 @@ def _scan(rows: Tensor, decay: Tensor) -> Tensor:
     """out[i] = decay * out[i - 1] + rows[i]. Each pass doubles how far back every row has gathered."""
 
     def double(reach: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        gathered = tf.concat([out[:reach], out[reach:] + decay ** tf.cast(reach, decay.dtype) * out[:-reach]], 0)
+        gathered = tf.concat(
+            [out[:reach], out[reach:] + decay ** tf.cast(reach, decay.dtype) * out[:-reach]], 0
+        )
         return 2 * reach, tf.ensure_shape(gathered, rows.shape)
 
     return tf.while_loop(lambda reach, _: reach < tf.shape(rows)[0], double, (1, rows))[1]

@@ -11,11 +11,17 @@ import tensorflow as tf
 
 from launcher.recurrent import scan
 from launcher.recurrent.cells import Cell, Tensors
-from launcher.recurrent.placement import Device, Tensor, on, unwatched
+from launcher.recurrent.placement import Device, Tensor, beside, on, unwatched
 
 
 def run(
-    cell: type[Cell], reverse: bool, device: Device, weights: Tensors, xs: Tensors, masks: Tensors, state: Tensors
+    cell: type[Cell],
+    reverse: bool,
+    device: Device,
+    weights: Tensors,
+    xs: Tensors,
+    masks: Tensors,
+    state: Tensors,
 ) -> tuple[Tensors, Tensors]:
     """`weights` are the kernel, the bias and the recurrent ones. Returns the output chunks and the last state."""
     scans = scan.scans(cell, reverse)
@@ -30,22 +36,28 @@ def run(
         """
 
         def gradient(*d_projected: Tensor) -> Tensors:
-            with on(device):
+            with beside(transposed):
                 shaped = [tf.ensure_shape(each, [None, None, fixed[0].shape[1]]) for each in d_projected]
                 return list(scans.weight_gradients(inputs, masks, histories, unwatched(shaped)))
 
         # Of unknown shape, since a gradient must have the shape of its tensor.
-        return [tf.compat.v1.placeholder_with_default(tf.zeros([], fixed[0].dtype), None) for _ in xs], gradient
+        return [
+            tf.compat.v1.placeholder_with_default(tf.zeros([], fixed[0].dtype), None) for _ in xs
+        ], gradient
 
     def chunk(index: int, x: Tensor, first: Tensors, token: Tensor) -> tuple[Tensor, Tensors]:
         def call(x: Tensor, _token: Tensor, *rest: Tensor) -> tuple[Tensors, Callable[..., Any]]:
             inputs[index] = unwatched(x)
-            output, last, histories[index] = scans.forward(inputs[index], masks[index], unwatched(rest[: cell.states]), fixed)
+            output, last, histories[index] = scans.forward(
+                inputs[index], masks[index], unwatched(rest[: cell.states]), fixed
+            )
 
             def gradient(d_output: Tensor, *d_last: Tensor) -> list[Tensor]:
-                with on(device):
+                with beside(transposed):
                     d_output, *dense = unwatched([tf.convert_to_tensor(each) for each in (d_output, *d_last)])
-                    d_first, d_projected = scans.backward(d_output, masks[index], dense, histories[index], transposed)
+                    d_first, d_projected = scans.backward(
+                        d_output, masks[index], dense, histories[index], transposed
+                    )
                     d_x = scan.input_gradient(d_projected, fixed[0])
                     return [d_x, d_projected, *d_first, *[None] * len(fixed)]
 

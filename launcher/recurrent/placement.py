@@ -6,7 +6,7 @@ activations would travel to one task.
 
 import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,13 @@ Device = str | None
 def on(device: Device) -> Any:
     """With no device, the caller's choice stands; tf.device(None) would clear it."""
     return tf.device(device) if device else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def beside(tensor: Tensor) -> Iterator[None]:
+    """For a gradient. Colocation is set aside: under each one, a function is traced and compiled anew."""
+    with tf.compat.v1.colocate_with(None, ignore_existing=True), on(tensor.device):
+        yield
 
 
 def placed(device: Device, function: Callable[..., Any], *tensors: Tensor) -> Any:

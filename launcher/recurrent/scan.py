@@ -34,20 +34,25 @@ class Scans:
         outputs = _masked(mask, tf.concat(hs, 0))
         return tf.ensure_shape(outputs, [*x.shape[:2], recurrent[0].shape[0]]), last, history
 
-    def _backward(self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, transposed: Tensor) -> Any:
+    def _backward(
+        self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, transposed: Tensor
+    ) -> Any:
         """The gradients of the first state and of the projected inputs."""
-        d_outputs = _masked(mask, d_outputs)
+        d_outputs, factors = _masked(mask, d_outputs), self._cell.factors(history[:-1], history[-1])
 
         def step(at: Tensor, d_state: Tensors) -> tuple[Tensors, Tensors]:
-            *before, saved = (tf.gather(each, at) for each in history)
             d_after = [d_state[0] + tf.gather(d_outputs, at), *d_state[1:]]
-            d_before, d_projected = self._cell.step_back(d_after, before, saved, transposed)
+            d_before, d_projected = self._cell.step_back(
+                d_after, [tf.gather(each, at) for each in factors], transposed
+            )
             return _chosen(mask, at, d_before, d_after), [d_projected]
 
         d_first, (d_projected,) = _loop(step, d_last, tf.shape(d_outputs)[0], not self._reverse)
         return d_first, _masked(mask, d_projected)
 
-    def _weight_gradients(self, xs: Tensors, masks: Tensors, histories: list[Tensors], d_projected: Tensors) -> Tensors:
+    def _weight_gradients(
+        self, xs: Tensors, masks: Tensors, histories: list[Tensors], d_projected: Tensors
+    ) -> Tensors:
         """Of all chunks at once, which saves adding up a gradient for each."""
 
         def rows(chunks: Tensors) -> Tensor:
@@ -70,7 +75,9 @@ def input_gradient(d_projected: Tensor, kernel: Tensor) -> Tensor:
     return _for_each_step(d_projected, kernel, transpose_b=True)
 
 
-def _loop(step: Callable[[Tensor, Tensors], tuple[Tensors, Tensors]], state: Tensors, count: Tensor, reverse: bool) -> Any:
+def _loop(
+    step: Callable[[Tensor, Tensors], tuple[Tensors, Tensors]], state: Tensors, count: Tensor, reverse: bool
+) -> Any:
     """The last state, and what the steps emit, stacked in the order of time."""
     emitted = step(tf.constant(0), state)[1]  # For its shapes alone.
     arrays = [tf.TensorArray(each.dtype, count, element_shape=each.shape) for each in emitted]

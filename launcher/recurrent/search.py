@@ -10,7 +10,9 @@ from launcher.recurrent.placement import Tensor
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def beam(step: Step, hidden: Tensor, width: int, start: int, end: int, max_length: Any) -> tuple[Tensor, Tensor]:
+def beam(
+    step: Step, hidden: Tensor, width: int, start: int, end: int, max_length: Any
+) -> tuple[Tensor, Tensor]:
     """`hidden` has `width` rows for each sequence. The loop stops when every beam has written `end`."""
     batch, never = tf.shape(hidden)[0] // width, tf.constant(float("-inf"), hidden.dtype)
 
@@ -21,7 +23,9 @@ def beam(step: Step, hidden: Tensor, width: int, start: int, end: int, max_lengt
         going_on = tf.where((ids > 0) & tf.not_equal(ids, start), tf.nn.log_softmax(logits), never)
         # A beam that has ended has one way on, at no cost: padding.
         staying = tf.where(ids > 0, never, 0)
-        totals = scores[..., None] + tf.where(ended[..., None], staying, tf.reshape(going_on, [batch, width, size]))
+        totals = scores[..., None] + tf.where(
+            ended[..., None], staying, tf.reshape(going_on, [batch, width, size])
+        )
         scores, best = tf.math.top_k(tf.reshape(totals, [batch, width * size]), width)
         chosen, parents = best % size, best // size
 
@@ -31,7 +35,9 @@ def beam(step: Step, hidden: Tensor, width: int, start: int, end: int, max_lengt
         # With more beams than possible outputs, the spare ones count as ended.
         ended = of_parents(ended) | tf.equal(chosen, end) | tf.equal(scores, never)
         written = tf.concat([of_parents(written), tf.where(ended, 0, chosen)[..., None]], 2)
-        hidden = tf.reshape(of_parents(tf.reshape(hidden, [batch, width, hidden.shape[1]])), [-1, hidden.shape[1]])
+        hidden = tf.reshape(
+            of_parents(tf.reshape(hidden, [batch, width, hidden.shape[1]])), [-1, hidden.shape[1]]
+        )
         return [written, scores, ended, hidden]
 
     # All beams begin alike, so only the first may be extended.

@@ -42,7 +42,9 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
         options: dict[str, Any] = {"time_major": False, "dtype": dtype, "seed": seed}
         with self.name_scope:
             self.source_embedding = variable(encoder_device, "source_embedding", uniform(table, 1))
-            self.encoder = GRU(embedding_size, units // 2, encoder_device, bidirectional=True, name="encoder", **options)
+            self.encoder = GRU(
+                embedding_size, units // 2, encoder_device, bidirectional=True, name="encoder", **options
+            )
             self.target_embedding = variable(decoder_device, "target_embedding", uniform(table, 1))
             self.decoder = GRU(embedding_size, units, decoder_device, name="decoder", **options)
             self.head = [
@@ -66,7 +68,9 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
             projected = tf.gather(self.target_embedding, ids) @ kernel + bias
             (hidden,), _ = GRUResetAfter().step(projected, [state.hidden], recurrent)
             hidden = tf.where(tf.not_equal(ids, 0)[:, None], hidden, state.hidden)
-            return _attend(state.mask, hidden[:, None], state.memory, *self.head)[:, 0], state._replace(hidden=hidden)
+            return _attend(state.mask, hidden[:, None], state.memory, *self.head)[:, 0], state._replace(
+                hidden=hidden
+            )
 
     def logits(self, source: Tensor, target: Tensor) -> Tensor:
         """Teacher forcing: [batch, time + 1, vocabulary], for each id of `target` and then for `end`."""
@@ -75,7 +79,9 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
             given = tf.pad(_ids(target), [[0, 0], [1, 0]], constant_values=self.start)
             embedded = _embed(self._there, self.target_embedding, given)
             outputs, _ = self.decoder(embedded, [state.hidden], mask=tf.not_equal(given, 0))
-            return placed(self._there, functools.partial(_attend, state.mask), outputs, state.memory, *self.head)
+            return placed(
+                self._there, functools.partial(_attend, state.mask), outputs, state.memory, *self.head
+            )
 
     def loss(self, source: Tensor, target: Tensor) -> Tensor:
         """The mean cross-entropy of the targets' ids and their ends."""
@@ -122,7 +128,9 @@ def _embed(device: Device, table: Tensor, ids: Tensor) -> Tensor:
     return placed(device, lambda table: tf.gather(table, ids), table)
 
 
-def _attend(mask: Tensor, outputs: Tensor, memory: Tensor, blend: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+def _attend(
+    mask: Tensor, outputs: Tensor, memory: Tensor, blend: Tensor, kernel: Tensor, bias: Tensor
+) -> Tensor:
     """Logits from each decoder output and the part of the source that resembles it."""
     scores = tf.where(mask[:, None], tf.matmul(outputs, memory, transpose_b=True), outputs.dtype.min)
     context = tf.nn.softmax(scores) @ memory

@@ -44,7 +44,12 @@ class _Stack(tf.Module):  # type: ignore[misc]
         if min([input_size, *sizes]) < 1 or not sizes or (chunks is not None and chunks < 1):
             raise ValueError("there must be a layer, and input_size, units and chunks must be at least 1")
         places = [devices] if isinstance(devices, str | None) else list(devices) or [None]
-        self.input_size, self.time_major, self.dtype, self._chunks = input_size, time_major, tf.as_dtype(dtype), chunks
+        self.input_size, self.time_major, self.dtype, self._chunks = (
+            input_size,
+            time_major,
+            tf.as_dtype(dtype),
+            chunks,
+        )
         uniform = Uniform(seed, self.dtype)
         self.layers: list[list[_Direction]] = []
         with self.name_scope:
@@ -56,12 +61,17 @@ class _Stack(tf.Module):  # type: ignore[misc]
                 device = places[number % len(places)]
                 names = f"layer{number}", f"layer{number}_backward"
                 self.layers.append(
-                    [_Direction(self._cell(each), device, each, name) for each, name in zip(values, names, strict=False)]
+                    [
+                        _Direction(self._cell(each), device, each, name)
+                        for each, name in zip(values, names, strict=False)
+                    ]
                 )
                 input_size = sum(direction.units for direction in self.layers[-1])
         self.output_size = input_size
 
-    def __call__(self, x: Tensor, state: Any = None, lengths: Tensor = None, mask: Tensor = None) -> tuple[Tensor, list[Any]]:
+    def __call__(
+        self, x: Tensor, state: Any = None, lengths: Tensor = None, mask: Tensor = None
+    ) -> tuple[Tensor, list[Any]]:
         """Returns the last layer's outputs, laid out as `x` is, and the final state.
 
         A state has an entry for each layer and direction: (h, c) for an LSTM and h for a GRU, each
@@ -71,7 +81,9 @@ class _Stack(tf.Module):  # type: ignore[misc]
         first, last = self.layers[0][0].device, self.layers[-1][0].device
         with on(first):
             x = self._checked(x)
-            steps, batch = (x.shape[axis] or tf.shape(x)[axis] for axis in ((0, 1) if self.time_major else (1, 0)))
+            steps, batch = (
+                x.shape[axis] or tf.shape(x)[axis] for axis in ((0, 1) if self.time_major else (1, 0))
+            )
             chunking = chunks.Chunking(steps, self._chunks or self._default_chunks(steps, batch))
             mask = self._mask(steps, batch, lengths, mask, needed=chunking.pads)
             masks = [None] * chunking.count if mask is None else chunking.split(mask)
@@ -80,7 +92,9 @@ class _Stack(tf.Module):  # type: ignore[misc]
         for layer in self.layers:
             device = layer[0].device
             # One copy for each direction, so that their gradients are added on this device.
-            copies = [xs] if len(layer) == 1 else list(zip(*(placed(device, _twice, x) for x in xs), strict=True))
+            copies = (
+                [xs] if len(layer) == 1 else list(zip(*(placed(device, _twice, x) for x in xs), strict=True))
+            )
             halves = []
             for reverse, (direction, own) in enumerate(zip(layer, copies, strict=True)):
                 with tf.name_scope(direction.name):
@@ -89,7 +103,11 @@ class _Stack(tf.Module):  # type: ignore[misc]
                     )
                 halves.append(outputs)
                 final.append(tuple(ended) if len(ended) > 1 else ended[0])
-            xs = halves[0] if len(layer) == 1 else [placed(device, _side_by_side, *pair) for pair in zip(*halves, strict=True)]
+            xs = (
+                halves[0]
+                if len(layer) == 1
+                else [placed(device, _side_by_side, *pair) for pair in zip(*halves, strict=True)]
+            )
         return placed(last, lambda *xs: self._time_first(chunking.join(xs)), *xs), final
 
     def _checked(self, x: Tensor) -> Tensor:
@@ -101,7 +119,9 @@ class _Stack(tf.Module):  # type: ignore[misc]
 
     def _default_chunks(self, steps: int | Tensor, batch: int | Tensor) -> int:
         # A bidirectional layer's first output needs its last input, so the next layer cannot start early.
-        if len({layer[0].device for layer in self.layers}) == 1 or any(len(layer) > 1 for layer in self.layers):
+        if len({layer[0].device for layer in self.layers}) == 1 or any(
+            len(layer) > 1 for layer in self.layers
+        ):
             return 1
         known = (size if isinstance(size, int) else None for size in (steps, batch))
         return chunks.default_count(next(known), next(known), max(layer[0].units for layer in self.layers))
@@ -124,14 +144,21 @@ class _Stack(tf.Module):  # type: ignore[misc]
         given = [None] * (count * len(directions)) if state is None else tf.nest.flatten(state)
         if len(given) != count * len(directions):
             each = "an (h, c) pair" if count > 1 else "an h"
-            raise ValueError(f"state must be a list of {len(directions)}: {each} for each layer and direction")
+            raise ValueError(
+                f"state must be a list of {len(directions)}: {each} for each layer and direction"
+            )
         states = []
         for number, direction in enumerate(directions):
             with on(direction.device):
                 shape = [batch, direction.units]
-                own = (tf.zeros(shape, self.dtype) if each is None else each for each in given[number * count :][:count])
+                own = (
+                    tf.zeros(shape, self.dtype) if each is None else each
+                    for each in given[number * count :][:count]
+                )
                 known = [batch if isinstance(batch, int) else None, direction.units]
-                states.append([tf.ensure_shape(tf.convert_to_tensor(each, self.dtype), known) for each in own])
+                states.append(
+                    [tf.ensure_shape(tf.convert_to_tensor(each, self.dtype), known) for each in own]
+                )
         return states
 
     def _new_values(self, uniform: Uniform, inputs: int, units: int) -> dict[str, Any]:
@@ -145,7 +172,12 @@ class _Stack(tf.Module):  # type: ignore[misc]
         }
 
     def _stored_values(self, cell: Cell) -> dict[str, Any]:
-        names = ["kernel", "bias", "recurrent_kernel", *["recurrent_bias"] * (cell.recurrent_bias is not None)]
+        names = [
+            "kernel",
+            "bias",
+            "recurrent_kernel",
+            *["recurrent_bias"] * (cell.recurrent_bias is not None),
+        ]
         return {name: functools.partial(tf.constant, getattr(cell, name), self.dtype) for name in names}
 
     def _cell(self, values: dict[str, Any]) -> type[cells.Cell]:

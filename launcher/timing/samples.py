@@ -1,5 +1,6 @@
 """The one model of a traced step, whichever way it was traced."""
 
+import bisect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from launcher.events import Op, Transfer
+from launcher.timing.stretches import covered
 
 # These spend their time waiting for other tasks, which is idle time.
 _WAITING = re.compile(
@@ -54,16 +56,17 @@ class Sample:
 def working_ops(ops: list[Op]) -> list[Op]:
     """Without the ops that wait, and without calls whose own ops are listed."""
     roles = {kind: _role(kind) for kind in {op.type for op in ops}}
-    ordered = sorted(
-        (op for op in ops if roles[op.type] != "waits"), key=lambda op: (op.task, op.start, -op.end)
-    )
-    return [
-        op
-        for op, following in zip(ordered, [*ordered[1:], None], strict=False)
-        if not (
-            roles[op.type] == "calls" and following and following.task == op.task and following.start < op.end
+    working = sorted((op for op in ops if roles[op.type] == "works"), key=lambda op: (op.task, op.start))
+
+    def is_compiled(call: Op) -> bool:
+        """Then it has no ops of its own, and whatever falls within it only ran beside it."""
+        first, last = (
+            bisect.bisect_left(working, (call.task, when), key=lambda op: (op.task, op.start))
+            for when in (call.start, call.end)
         )
-    ]
+        return covered(op for op in working[first:last] if op.end <= call.end) < (call.end - call.start) / 2
+
+    return working + [op for op in ops if roles[op.type] == "calls" and is_compiled(op)]
 
 
 def collectives(ops: Iterable[Op], sizes: dict[str, int]) -> tuple[list[Transfer], list[Meeting]]:

@@ -95,9 +95,15 @@ def _inner_product(layer: Layer, channels: Channels) -> Linear:
     kernel = kernel.reshape(kernel.shape[-2:])
     kernel = kernel if settings.transpose else kernel.T
     if isinstance(channels, Layer):
-        raise WeightsError(f"cannot tell the order of {layer.name!r}'s inputs after {channels.name!r} ({channels.type})")
+        raise WeightsError(
+            f"cannot tell the order of {layer.name!r}'s inputs after {channels.name!r} ({channels.type})"
+        )
     if channels and settings.HasField("axis") and settings.axis != 1:
-        raise WeightsError(f"{layer.name!r} flattens a feature map from axis {settings.axis}, not from its channels")
+        raise WeightsError(
+            f"{layer.name!r} flattens a feature map from axis {settings.axis}, not from its channels"
+        )
     if channels:  # Caffe flattens a map as channel, row, column, and TensorFlow as row, column, channel.
         kernel = kernel.reshape(abs(channels), -1, kernel.shape[1]).swapaxes(0, 1).reshape(kernel.shape)
-    return Linear(np.ascontiguousarray(kernel), bias[0].ravel() if bias else np.zeros(kernel.shape[1], np.float32))
+    return Linear(
+        np.ascontiguousarray(kernel), bias[0].ravel() if bias else np.zeros(kernel.shape[1], np.float32)
+    )

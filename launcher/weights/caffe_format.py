@@ -85,7 +85,9 @@ class Layer(NamedTuple):
 def read(path: Path) -> list[Layer]:
     net = _net_class().FromString(path.read_bytes())
     layers = [Layer(each.name, each.type, each) for each in net.layers]
-    layers += [Layer(each.name, _OLD_TYPES.get(each.type, f"type {each.type}"), each) for each in net.old_layers]
+    layers += [
+        Layer(each.name, _OLD_TYPES.get(each.type, f"type {each.type}"), each) for each in net.old_layers
+    ]
     if not layers:
         raise WeightsError("there are no layers in it; it is truncated, or not a .caffemodel")
     return layers

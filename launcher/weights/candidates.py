@@ -26,7 +26,9 @@ def choose(candidates: Sequence[Candidate], prefix: str | None, kind: Kind | Non
         raise WeightsError(f"there is no {wanted} in it{others}")
     stacks = matches = _stacks(layers)
     if prefix is not None:
-        exact = [each for each in (*stacks, *layers) if each.name.strip(_SEPARATORS) == prefix.strip(_SEPARATORS)]
+        exact = [
+            each for each in (*stacks, *layers) if each.name.strip(_SEPARATORS) == prefix.strip(_SEPARATORS)
+        ]
         matches = exact[:1] or [each for each in stacks if each.name.startswith(prefix)]
     if not matches:
         raise WeightsError(f"no {wanted} in it has the prefix {prefix!r}; use one of: {_listed(stacks)}")
@@ -40,7 +42,9 @@ def _stacks(layers: Sequence[Candidate]) -> list[Candidate]:
     feeders = [layer.follows for layer in layers]
     chains: dict[str, list[Candidate]] = {}
     for layer in layers:
-        below = chains.get(layer.follows or "", []) if layer.follows and feeders.count(layer.follows) == 1 else []
+        below = (
+            chains.get(layer.follows or "", []) if layer.follows and feeders.count(layer.follows) == 1 else []
+        )
         joins = below and below[-1].kind == layer.kind
         chains[layer.name] = [*chains.pop(below[-1].name), layer] if joins else [layer]
     return [_stacked(chain) for chain in chains.values()]

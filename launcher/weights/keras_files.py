@@ -74,13 +74,17 @@ def _candidates(model: Any, route: list[tuple[str, str]], arrays: Arrays) -> Ite
             passes_on[name] = source
         elif kind := _kind(inner):
             passes_on[name] = full_name = "/".join(name for name, _ in own_route)
-            yield Candidate(full_name, kind, functools.partial(_layer, kind, layer, own_route, arrays), source)
+            yield Candidate(
+                full_name, kind, functools.partial(_layer, kind, layer, own_route, arrays), source
+            )
 
 
 def _inbound(layer: Any) -> str | None:
     """The layer whose first output is this one's first input."""
     match layer.get("inbound_nodes"):
-        case [{"args": [{"config": {"keras_history": [str(name), _, 0]}}, *_]}] | [[[str(name), _, 0, *_], *_]]:
+        case [{"args": [{"config": {"keras_history": [str(name), _, 0]}}, *_]}] | [
+            [[str(name), _, 0, *_], *_]
+        ]:
             return name
     return None
 

@@ -63,7 +63,12 @@ class Linear:
 
 
 def cell(
-    order: str, kernel: Any, recurrent: Any, bias: Any = None, recurrent_bias: Any = None, reset_after: bool = False
+    order: str,
+    kernel: Any,
+    recurrent: Any,
+    bias: Any = None,
+    recurrent_bias: Any = None,
+    reset_after: bool = False,
 ) -> Cell:
     """From kernels of [inputs, gates * units] whose gates stand in `order`. A missing bias is zero."""
     ours = GATES["lstm" if len(order) == 4 else "gru"]

@@ -69,7 +69,11 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[None]:
         raise WeightsError(f"{path}: {error.strerror or error}. Check the path.") from None
     except ModuleNotFoundError as error:
         extra = _EXTRAS.get(error.name or "", "weights")
-        raise WeightsError(f"{path}: reading it needs {error.name}: pip install 'tf-launch[{extra}]'") from None
+        raise WeightsError(
+            f"{path}: reading it needs {error.name}: pip install 'tf-launch[{extra}]'"
+        ) from None
     except Exception as error:  # Each library has its own errors for a broken file.
         why = ascii(str(error).partition("\n")[0][:200])
-        raise WeightsError(f"{path}: the file is truncated or damaged, or of another format: {why}") from error
+        raise WeightsError(
+            f"{path}: the file is truncated or damaged, or of another format: {why}"
+        ) from error

@@ -38,12 +38,15 @@ class _Graph:
         settings = _settings(node)
         _, *names = [*node.input, *[""] * 8][:8]
         kernels, recurrents, biases, _, *initial, peepholes = map(self._constant, names)
-        if any(name and value is None for name, value in zip(names, (kernels, recurrents, biases), strict=False)):
+        if any(
+            name and value is None for name, value in zip(names, (kernels, recurrents, biases), strict=False)
+        ):
             raise WeightsError("its weights are inputs of the model, not stored in it")
         activations = [name.decode().lower() for name in settings.get("activations", [])]
         variants = {
             "peepholes": names[-1] and (peepholes is None or np.any(peepholes)),
-            f"the activations {', '.join(activations)}": activations not in ([], _ACTIVATIONS[node.op_type] * len(kernels)),
+            f"the activations {', '.join(activations)}": activations
+            not in ([], _ACTIVATIONS[node.op_type] * len(kernels)),
             "clipping (clip)": "clip" in settings,
             "coupled input and forget gates (input_forget)": settings.get("input_forget"),
             "a reverse direction alone": settings.get("direction") == b"reverse",
@@ -51,7 +54,10 @@ class _Graph:
         }
         for variant in filter(variants.get, variants):
             raise refuse(variant)
-        order, reset_after = "iofg" if node.op_type == "LSTM" else "zrn", bool(settings.get("linear_before_reset"))
+        order, reset_after = (
+            "iofg" if node.op_type == "LSTM" else "zrn",
+            bool(settings.get("linear_before_reset")),
+        )
         pairs = [(None, None)] * len(kernels) if biases is None else [np.split(bias, 2) for bias in biases]
         cells = (
             cell(order, kernel.T, recurrent.T, pair[0], pair[1], reset_after)

@@ -85,12 +85,18 @@ def _stack(kind: Kind, parts: Parts, read: Callable[[str], Any]) -> Recurrent:
             raise refuse("projections (proj_size)")
         for role in ("w_ih", "w_hh", *("b_ih", "b_hh") * has_bias):
             if role not in arrays:
-                name = role.replace("w_", "weight_").replace("b_", "bias_") + f"_l{layer}" + "_reverse" * reverse
-                raise WeightsError(f"{name} is missing; if it was pruned or normalised, undo that before saving")
+                name = (
+                    role.replace("w_", "weight_").replace("b_", "bias_") + f"_l{layer}" + "_reverse" * reverse
+                )
+                raise WeightsError(
+                    f"{name} is missing; if it was pruned or normalised, undo that before saving"
+                )
         if arrays["w_hh"].shape[0] == arrays["w_hh"].shape[1]:
             raise refuse("a plain RNN, with no gates")
         kernels, biases = (arrays["w_ih"].T, arrays["w_hh"].T), (arrays.get("b_ih"), arrays.get("b_hh"))
         return cell("ifgo" if kind == "lstm" else "rzn", *kernels, *biases, reset_after=kind == "gru")
 
     count = max(parts)[0] + 1
-    return Recurrent(kind, tuple(tuple(one(layer, reverse) for reverse in directions) for layer in range(count)))
+    return Recurrent(
+        kind, tuple(tuple(one(layer, reverse) for reverse in directions) for layer in range(count))
+    )

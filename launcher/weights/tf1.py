@@ -56,7 +56,9 @@ class _Checkpoint:
             raise WeightsError("some of its layers or directions are missing, or are cells of another kind")
         if count > 1 and len(directions) > 1 and re.search(r"(^|/)fw/(.*/)?cell_0/", scopes[0, False]):
             raise refuse("two separate stacks, one for each direction")
-        layers = (tuple(self._cell(kind, scopes[layer, each]) for each in directions) for layer in range(count))
+        layers = (
+            tuple(self._cell(kind, scopes[layer, each]) for each in directions) for layer in range(count)
+        )
         return Recurrent(kind, tuple(layers))
 
     def _cell(self, kind: Kind, scope: str) -> Cell:
@@ -69,7 +71,11 @@ class _Checkpoint:
                 raise refuse("clipping (cell_clip)" if node.op == "Minimum" else f"the activation {node.op}")
             if "cell_clip" in node.attr and node.attr["cell_clip"].f > 0:
                 raise refuse("clipping (cell_clip)")
-        parts = [self._pair(f"{scope}/{part}") for part in ("gates", "candidate")] if kind == "gru" else [self._pair(scope)]
+        parts = (
+            [self._pair(f"{scope}/{part}") for part in ("gates", "candidate")]
+            if kind == "gru"
+            else [self._pair(scope)]
+        )
         kernel, bias = (np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
         order = "rzn" if kind == "gru" else "igfo"
         units = len(bias) // len(order)
@@ -91,8 +97,19 @@ class _Checkpoint:
         def sources(node: Any) -> list[Any]:
             return [nodes[name] for name in (each.partition(":")[0] for each in node.input) if name in nodes]
 
-        sums = [each for node in nodes.values() if node.op == "Sigmoid" for each in sources(node) if "Add" in each.op]
-        found = {float(tf.make_ndarray(each.attr["value"].tensor)) for node in sums for each in sources(node) if each.op == "Const"}
+        sums = [
+            each
+            for node in nodes.values()
+            if node.op == "Sigmoid"
+            for each in sources(node)
+            if "Add" in each.op
+        ]
+        found = {
+            float(tf.make_ndarray(each.attr["value"].tensor))
+            for node in sums
+            for each in sources(node)
+            if each.op == "Const"
+        }
         found |= {node.attr["forget_bias"].f for node in nodes.values() if "forget_bias" in node.attr}
         if len(found) > 1:
             raise WeightsError(f"its graph has several forget biases, {sorted(found)}; pass forget_bias")
@@ -102,12 +119,20 @@ class _Checkpoint:
         """The ops of a cell, if its graph was saved too. Their names have a loop's scopes among the cell's."""
         parts = map(re.escape, scope.split("/"))
         own = re.compile(r"(_\d+)?/(.*/)?".join(parts) + r"(_\d+)?/")
-        nodes = {node.name: node for node in self._graph if own.search(node.name) and "gradients" not in node.name}
+        nodes = {
+            node.name: node for node in self._graph if own.search(node.name) and "gradients" not in node.name
+        }
         # A loop's body may be a function, in which the outer scopes are gone.
         last = re.compile(rf"(^|/){re.escape(scope.rpartition('/')[2])}(_\d+)?/")
-        return nodes if any(node.op in ("Sigmoid", "LSTMBlockCell", "BlockLSTM") for node in nodes.values()) else {
-            node.name: node for node in self._graph if last.search(node.name) and "gradients" not in node.name
-        }
+        return (
+            nodes
+            if any(node.op in ("Sigmoid", "LSTMBlockCell", "BlockLSTM") for node in nodes.values())
+            else {
+                node.name: node
+                for node in self._graph
+                if last.search(node.name) and "gradients" not in node.name
+            }
+        )
 
     @functools.cached_property
     def _graph(self) -> list[Any]:
