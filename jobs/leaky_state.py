@@ -30,6 +30,4 @@ with tf.Graph().as_default(), launcher.session() as session:
         for row, output in zip(rows, found, strict=True):
             state = args.decay * state + (1 - args.decay) * (row @ kernel + bias)
             np.testing.assert_allclose(output, np.maximum(state, 0), rtol=1e-4, atol=1e-5)
-print(
-    f"{args.calls} calls of {args.rows} rows, with the state on {leaky.state.device}: the result matches NumPy"
-)
+print(f"{args.calls} calls of {args.rows} rows, state on {leaky.state.device}: the result matches NumPy")

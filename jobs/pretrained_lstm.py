@@ -1,4 +1,4 @@
-"""Run the LSTM (or GRU) of a weight file, its layers spread over the tasks. Arrays are [time, batch, features]."""
+"""Run a weight file's LSTM or GRU, its layers spread over the tasks. Arrays are [time, batch, features]."""
 
 import argparse
 import sys
@@ -40,7 +40,5 @@ with tf.Graph().as_default(), launcher.session() as session:
     y = session.run(outputs, {fed: x})
 with args.output.open("wb") as output:
     np.save(output, y)
-tasks = min(len(stored.layers), len(launcher.devices()))
-print(
-    f"{len(stored.layers)} {stored.kind.upper()} layers on {tasks} tasks: wrote {list(y.shape)} to {args.output}"
-)
+layers, tasks = len(stored.layers), min(len(stored.layers), len(launcher.devices()))
+print(f"{stored.kind.upper()} layers: {layers}, tasks: {tasks}; wrote {list(y.shape)} to {args.output}")

@@ -28,7 +28,7 @@ with tf.Graph().as_default(), launcher.session() as session:
     # The data lives where it is used: a feed would come through the first task at every step.
     with tf.device(devices[0]):
         x = tf.Variable(tf.random.normal([args.seq_len, args.batch, args.input_size]), trainable=False)
-    outputs, _ = lstm(x)
+    outputs = lstm(x)[0]
     with tf.device(devices[(args.layers - 1) % len(devices)]):
         target = tf.Variable(tf.random.uniform(outputs.shape), trainable=False)
         loss = tf.reduce_mean(tf.math.squared_difference(outputs, target), name="loss")
@@ -41,6 +41,5 @@ with tf.Graph().as_default(), launcher.session() as session:
         with launcher.span("step", items=args.batch * args.seq_len):
             losses.append(session.run([loss, updates])[0])
         launcher.record(loss=losses[-1])
-print(
-    f"{args.layers} layers on {min(args.layers, len(devices))} tasks: loss {losses[0]:.6f} to {losses[-1]:.6f}"
-)
+tasks = min(args.layers, len(devices))
+print(f"layers: {args.layers}, tasks: {tasks}, loss: {losses[0]:.6f} to {losses[-1]:.6f}")

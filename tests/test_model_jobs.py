@@ -12,14 +12,14 @@ PAIRS = [(f"wörd{number}s", f"wörd {number}") for number in range(12)]
 
 def test_stacked_lstm(work):
     run = work.launch("cluster: {local: 2}", JOBS / "stacked_lstm.py", "--layers=3", "--steps=6").ends()
-    first, last = map(float, re.search(r"3 layers on 2 tasks: loss (\S+) to (\S+)", run.stdout).groups())
+    first, last = map(float, re.search(r"layers: 3, tasks: 2, loss: (\S+) to (\S+)", run.stdout).groups())
     assert last < first
     assert row(run.report["steps"], name="step")["count"] == 6
 
 
 def test_leaky_state(work):
     run = work.launch("cluster: {local: 2}", JOBS / "leaky_state.py").ends()
-    assert "on /job:local/task:1: the result matches NumPy" in run.stdout
+    assert "state on /job:local/task:1: the result matches NumPy" in run.stdout
 
 
 def test_the_default_lemmatiser_reaches_90_percent(work):

@@ -1,3 +1,6 @@
+import itertools
+import json
+
 import numpy as np
 import pytest
 import references
@@ -168,7 +171,8 @@ def test_only_activations_cross_between_tasks_and_the_tasks_overlap(work, mode):
                 loss = tf.nn.l2_loss(lstm(x)[0])
             with tf.device(devices[1]):
                 gradients = tape.gradient(loss, lstm.trainable_variables)
-            with tf.control_dependencies([optimizer.apply_gradients(zip(gradients, lstm.trainable_variables))]):
+            update = optimizer.apply_gradients(zip(gradients, lstm.trainable_variables))
+            with tf.control_dependencies([update]):
                 return tf.identity(loss)
 
         if sys.argv[1] == "session":
@@ -189,7 +193,13 @@ def test_only_activations_cross_between_tasks_and_the_tasks_overlap(work, mode):
     }
     large = {pair: count for pair, count in large.items() if (count or 0) > 10_000}
     assert large == pytest.approx({("1", "2"): 64 * 32 * 256 * 4, ("2", "1"): 64 * 32 * 256 * 4}, rel=0.01)
-    assert sum(task["compute_ms"] for task in run.report["tasks"]) > run.report["traced_step"]["mean_ms"]
+    # Unpipelined, neither task would begin a pass before the other had ended its own.
+    events = json.loads((run.folder / "trace.json").read_text())["traceEvents"]
+    calls = [each for each in events if each["ph"] == "X" and "PartitionedCall" in each["name"]]
+    assert any(
+        one["pid"] != other["pid"] and one["ts"] < other["ts"] < one["ts"] + one["dur"]
+        for one, other in itertools.product(calls, calls)
+    )
 
 
 @settings(max_examples=25)

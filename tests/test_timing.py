@@ -163,6 +163,31 @@ def test_retracing_is_found_and_a_script_may_profile_itself(work):
     assert "uses the profiler itself" in run.stderr
 
 
+@pytest.mark.parametrize(
+    ("call", "device"), [("compiled", "/job:localhost"), ("tf.function(lambda x: compiled(x + 1))", TASK(1))]
+)
+def test_compiled_code_and_work_that_outlasts_its_call_are_counted(work, call, device):
+    job = f"""
+        import json, os
+        import tensorflow as tf
+
+        cluster = json.loads(os.environ["TF_CONFIG"])["cluster"]
+        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(cluster))
+        compiled = tf.function(lambda x: tf.reduce_sum(tf.tanh(x @ x) @ x), jit_compile=True)
+        call = {call}
+        with tf.device("{device}"):
+            x = tf.random.uniform([1500, 1500])
+            for _ in range(6):
+                float(call(x))
+    """
+    report = work.launch("cluster: {local: 2}", job).ends().report
+    is_remote = device == TASK(1)
+    assert report["ops"][0] == row(
+        report["ops"], task=device if is_remote else "coordinator", type="XlaLaunch"
+    )
+    assert any("returns before its remote work ends" in note for note in report["notes"]) == is_remote
+
+
 def test_plain_eager_ops_get_a_trace(work):
     job = """
         import json, os

@@ -1,4 +1,4 @@
-"""peer_lstm.py keras|torch UNITS INPUTS BATCH LENGTH STEPS: the step of jobs/stacked_lstm.py. Prints p50 ms."""
+"""peer_lstm.py keras|torch UNITS INPUTS BATCH LENGTH STEPS: the p50, in ms, of stacked_lstm.py's step."""
 
 import statistics
 import sys

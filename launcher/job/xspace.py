@@ -1,6 +1,8 @@
 """The profiler's XSpace to a Profile."""
 
+import bisect
 import re
+from collections import defaultdict
 from typing import Any
 
 from launcher.events import Op, Profile, Transfer
@@ -8,9 +10,13 @@ from launcher.job.sampling import MAX_OPS
 from launcher.job.step_stats import op_type, task_of
 
 _OP = re.compile(r"([^\s:]+):(\w+)")
+_COMPILED_FUNCTION = re.compile(r"(__inference_(\S+)_\d+):\1")
+_COMPILED = "XlaLaunch"
 _NUMBERED = re.compile(r"(.*)/_(\d+)")
 _ASYNC_START, _ASYNC_DONE = "ExecutorState::ProcessAsync::Start", "ExecutorState::ProcessAsync::Done"
 _ALLOCATION, _NEXT_JOB = "MemoryAllocation", "ThreadpoolListener::StartRegion"
+_RUNS_XLA = "CpuExecutable::ExecuteAsyncOnStream"
+_MARKERS = _ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB, _RUNS_XLA
 
 
 def to_profile(data: bytes, window: int, task: str) -> Profile:
@@ -32,20 +38,15 @@ def to_profile(data: bytes, window: int, task: str) -> Profile:
 
 def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None:
     names = {key: metadata.name for key, metadata in plane.event_metadata.items()}
-    ops = {
-        key: (match[1], op_type(match[2]))
-        for key, name in names.items()
-        if (match := _OP.fullmatch(name)) and match[1] != "EagerService"
-    }
-    wanted = {
-        key for key, name in names.items() if name in (_ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB)
-    }
-    wanted |= set(ops)
+    ops = {key: op for key, name in names.items() if (op := _name_and_type(name))}
+    wanted = {key for key, name in names.items() if name in _MARKERS} | set(ops)
+    compiled: list[tuple[tuple[str, int], int]] = []
+    returns: dict[tuple[str, int], list[int]] = defaultdict(list)
     asked: dict[tuple[str, int], int] = {}
     arrivals: list[tuple[tuple[str, int], int, int | None]] = []
     for line in plane.lines:
         line_ns = origin_ns + line.timestamp_ns
-        allocated = None
+        allocated = calling = None
         for event in line.events:
             if (key := event.metadata_id) not in wanted:
                 continue
@@ -53,10 +54,18 @@ def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None
             if key in ops:
                 _add_op(plane, event, Op(task, *ops[key], start, start + event.duration_ps // 10**6), profile)
             elif names[key] == _NEXT_JOB:
-                allocated = None
+                allocated = calling = None
             elif names[key] == _ALLOCATION:
                 allocated = event
-            elif (stats := _stats(plane, event)).get("kernel_type") == "_Recv":
+            elif names[key] == _RUNS_XLA:
+                compiled += [calling] if calling else []
+                calling = None
+            elif str((stats := _stats(plane, event)).get("kernel_type")).endswith("PartitionedCall"):
+                # A call has no event of its own. It is an op if XLA ran it; otherwise its ops are listed.
+                call = stats["name"], stats.get("step_id", 0)
+                calling = (call, start) if names[key] == _ASYNC_START else None
+                returns[call] += [] if calling else [start]
+            elif stats.get("kernel_type") == "_Recv":
                 receive = stats["name"], stats.get("step_id", 0)
                 if names[key] == _ASYNC_START:
                     asked[receive] = start
@@ -64,12 +73,24 @@ def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None
                     # The thread that completes a receive has just allocated the tensor, unless it is tiny.
                     size = _stats(plane, allocated).get("requested_bytes") if allocated else None
                     arrivals.append((receive, start, size))
+    for ends in returns.values():
+        ends.sort()
+    for call, start in compiled:
+        if (index := bisect.bisect_left(returns[call], start)) < len(returns[call]):
+            profile.ops.append(Op(task, call[0], _COMPILED, start, returns[call][index]))
     for receive, end, size in arrivals:
         if numbered := _NUMBERED.fullmatch(receive[0]):
             # TensorFlow numbers the two ends of an edge in turn: a/_1 sends, and a/_2 receives.
             key = f"{numbered[1]}/_{int(numbered[2]) - 1}"
             start = min(end, asked.get(receive, profile.start))
             profile.receives.append(Transfer("", task, numbered[1], start, end, size, key))
+
+
+def _name_and_type(event_name: str) -> tuple[str, str] | None:
+    if match := _COMPILED_FUNCTION.fullmatch(event_name):
+        return match[2], _COMPILED
+    match = _OP.fullmatch(event_name)
+    return (match[1], op_type(match[2])) if match and match[1] != "EagerService" else None
 
 
 def _add_op(plane: Any, event: Any, op: Op, profile: Profile) -> None:

@@ -20,7 +20,7 @@ def default_count(steps: int | None, batch: int | None, units: int) -> int:
 
 
 class Chunking:
-    """A compiled loop cannot be empty, so a length that is not known is padded until every chunk has a step."""
+    """A compiled loop cannot be empty, so an unknown length is padded until every chunk has a step."""
 
     def __init__(self, steps: int | Tensor, count: int) -> None:
         self._steps = steps

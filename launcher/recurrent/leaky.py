@@ -39,7 +39,7 @@ class LeakyState(tf.Module):  # type: ignore[misc]
             self.state = variable(device, "state", lambda: tf.zeros([units], dtype), trainable=False)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[rows, input_size] to [rows, units]. In a Session, each run that needs the result moves the state on."""
+        """[rows, input_size] to [rows, units]. Each Session run that needs the result moves the state on."""
         with on(self._device), self.name_scope:
             x = tf.ensure_shape(tf.convert_to_tensor(x, self.kernel.dtype), [None, self.kernel.shape[0]])
             decay = tf.constant(self._decay, x.dtype)

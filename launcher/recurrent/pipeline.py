@@ -23,7 +23,7 @@ def run(
     masks: Tensors,
     state: Tensors,
 ) -> tuple[Tensors, Tensors]:
-    """`weights` are the kernel, the bias and the recurrent ones. Returns the output chunks and the last state."""
+    """`weights` are the kernel, the bias and the recurrent ones. Returns output chunks and last state."""
     scans = scan.scans(cell, reverse)
     inputs: list[Tensor] = [None] * len(xs)
     outputs: list[Tensor] = [None] * len(xs)

@@ -21,7 +21,7 @@ class Scans:
         self.weight_gradients = compiled(self._weight_gradients)
 
     def _forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
-        """The outputs, the last state, and a history for `backward`: each state before, then what was saved."""
+        """The outputs, the last state, and a history for `backward`: earlier states, then what was saved."""
         kernel, bias, *recurrent = weights
         projected = _for_each_step(_masked(mask, x), kernel) + bias
 

@@ -62,7 +62,7 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
             return DecoderState(placed(self._here, lambda *halves: tf.concat(halves, 1), *last), memory, mask)
 
     def step(self, ids: Tensor, state: DecoderState) -> tuple[Tensor, DecoderState]:
-        """From the ids just written [batch]: the next ones' logits [batch, vocabulary], and the next state."""
+        """From the ids just written [batch]: the next logits [batch, vocabulary] and the next state."""
         with on(self._there):
             kernel, bias, *recurrent = self.decoder.layers[0][0].weights
             projected = tf.gather(self.target_embedding, ids) @ kernel + bias

@@ -147,7 +147,7 @@ class _Stack(tf.Module):  # type: ignore[misc]
             raise ValueError(
                 f"state must be a list of {len(directions)}: {each} for each layer and direction"
             )
-        states = []
+        states: list[Tensors] = []
         for number, direction in enumerate(directions):
             with on(direction.device):
                 shape = [batch, direction.units]

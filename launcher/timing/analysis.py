@@ -62,5 +62,10 @@ def _limits(report: Report, main: Breakdown) -> Iterator[str]:
         yield "In loops and eager code, the critical path follows the order of events, not the graph."
     if main.typical.calls > 1:
         yield "Calls overlap, so the split is of their joint time, divided by their number."
+    if main.typical.returned_early:
+        yield (
+            f"{main.step} returns before its remote work ends: the split has that work, the step times "
+            "do not. Put the call and the use of its result in one launcher.span()."
+        )
     if main.typical.truncated:
         yield "The step has more ops than a trace holds; the rest count as idle time."

@@ -1,6 +1,7 @@
 """Session traces and profiler windows to Samples, with each host's clock corrected."""
 
 import bisect
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -153,9 +154,26 @@ def _of_window(profiles: list[Profile], lead: str) -> Iterator[Sample]:
             samples.append(Sample(call.step, "profiler", lead, call.call, call.start, call.end, seen, inputs))
         samples[-1].last_start = call.start
         samples[-1].truncated = cut_off is not None and call.end > cut_off
+    graph_ops = sorted((op for op in working_ops(ops) if op.name in inputs), key=lambda op: op.start)
     for samples in by_step.values():
+        _await_remote_work(samples, intervals, graph_ops)
         _deal_out(samples, ops, transfers, sizes)
         yield from samples
+
+
+def _await_remote_work(samples: list[Sample], intervals: list[Interval], graph_ops: list[Op]) -> None:
+    """A function that is called on a remote device returns at once. Its sample lasts until its ops end."""
+    starts = sorted(interval.start for interval in intervals)
+    for sample in samples:
+        later = starts[bisect.bisect(starts, sample.last_start) :]
+        limit = later[0] if later else math.inf
+        first, last = (
+            bisect.bisect_left(graph_ops, at, key=lambda op: op.start) for at in (sample.start, limit)
+        )
+        remote = [op.end for op in graph_ops[first:last] if op.task != sample.owner]
+        end = int(min(limit, max(remote, default=0)))
+        if sample.calls == 1 and end > sample.end + sample.length + _CLOCK_SLACK_US:
+            sample.end, sample.returned_early = end, True
 
 
 def _paired(profiles: list[Profile], lead: str, sizes: dict[str, int]) -> Iterator[Transfer]:

@@ -44,6 +44,7 @@ class Sample:
     calls: int = 1
     last_start: int = 0  # of the last of the calls
     truncated: bool = False
+    returned_early: bool = False  # then `end` is when its work ended
     ops: list[Op] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     meetings: list[Meeting] = field(default_factory=list)

@@ -92,7 +92,7 @@ def _convolution(layer: Layer) -> Linear:
 def _inner_product(layer: Layer, channels: Channels) -> Linear:
     kernel, *bias = layer.blobs()
     settings = layer.message.inner_product
-    kernel = kernel.reshape(kernel.shape[-2:])
+    kernel = np.asarray(kernel.reshape(kernel.shape[-2:]))
     kernel = kernel if settings.transpose else kernel.T
     if isinstance(channels, Layer):
         raise WeightsError(

@@ -116,5 +116,6 @@ def _cell(kind: Kind, settings: Any, arrays: Iterator[Any]) -> Cell:
         if settings[name] != usual:
             raise refuse(f"{name}={settings[name]!r}")
     kernel, recurrent = next(arrays), next(arrays)
-    biases = np.atleast_2d(next(arrays)) if settings["use_bias"] else ()
-    return cell(GATES[kind], kernel, recurrent, *biases, reset_after=settings.get("reset_after", False))
+    stored = list(np.atleast_2d(next(arrays))) if settings["use_bias"] else []
+    bias, recurrent_bias, *_ = *stored, None, None
+    return cell(GATES[kind], kernel, recurrent, bias, recurrent_bias, settings.get("reset_after", False))

@@ -30,7 +30,8 @@ def candidates(path: str, forget_bias: float | None) -> list[Candidate]:
     stacks: dict[tuple[str, Kind], Scopes] = defaultdict(dict)
     for name in sorted(checkpoint.names):
         if match := _GRU.fullmatch(name) or _LSTM.fullmatch(name):
-            scope, kind = match[1], "gru" if match.re is _GRU else "lstm"
+            scope = match[1]
+            kind: Kind = "gru" if match.re is _GRU else "lstm"
             layer = int(next(iter(re.findall(r"(?:^|/)cell_(\d+)/", scope)), 0))
             stacks[_STRUCTURE.sub("", scope).lstrip("/"), kind][layer, "bw" in scope.split("/")] = scope
     return [
@@ -116,7 +117,7 @@ class _Checkpoint:
         return found.pop() if found else 0.0 if "cudnn_compatible" in scope else 1.0
 
     def _nodes(self, scope: str) -> dict[str, Any]:
-        """The ops of a cell, if its graph was saved too. Their names have a loop's scopes among the cell's."""
+        """The ops of a cell, if its graph was saved. Their names have a loop's scopes among the cell's."""
         parts = map(re.escape, scope.split("/"))
         own = re.compile(r"(_\d+)?/(.*/)?".join(parts) + r"(_\d+)?/")
         nodes = {
