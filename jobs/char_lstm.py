@@ -5,6 +5,7 @@ It checkpoints as it goes, so with `restarts:` in the spec a lost task costs sec
 
 import argparse
 import os
+import re
 import signal
 import sys
 import time
@@ -27,7 +28,8 @@ def read_text(path: Path | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 
-        return "".join(topics.values())
+        without_tables = re.sub(r"[-+=*|]{3,}|\|", " ", " ".join(topics.values()))
+        return " ".join(without_tables.split())
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

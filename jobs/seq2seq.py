@@ -46,12 +46,15 @@ held_out, train = np.split(random.permutation(len(pairs)), [min(1000, len(pairs)
 
 with tf.Graph().as_default(), launcher.session() as session:
     devices = launcher.devices()
-    model = recurrent.Seq2Seq(len(alphabet), 128, devices[0], devices[1 % len(devices)], seed=0)
+    encoder_device, decoder_device = devices[0], devices[1 % len(devices)]
+    model = recurrent.Seq2Seq(len(alphabet), 128, encoder_device, decoder_device, seed=0)
     source, target = (v1.placeholder(tf.int32, [None, ids.shape[1]]) for ids in (words, lemmas))
-    loss, step = model.loss(source, target), v1.train.create_global_step()
+    step = v1.train.create_global_step()
+    with tf.device(decoder_device):
+        loss = tf.identity(model.loss(source, target), name="loss")
+        best = tf.identity(model.beam(source, width=4, max_length=lemmas.shape[1] + 1)[0][:, 0], name="best")
     optimizer = v1.train.AdamOptimizer(v1.train.cosine_decay(0.01, step, args.steps))
     update = optimizer.minimize(loss, step, name="train")
-    best = model.beam(source, width=4, max_length=lemmas.shape[1] + 1)[0][:, 0]
 
     session.run(v1.global_variables_initializer())
     for _ in track(range(args.steps), "training", console=Console(stderr=True), refresh_per_second=2):

@@ -1,7 +1,7 @@
 """One time step of each cell, forward and backward.
 
 `projected` is x @ kernel + bias, made for many steps at once. A backward step returns the gradient of
-`projected`, from which each weight's gradient is one matmul over the whole sequence. TensorFlow's own
+`projected`, from which each weight's gradient is one matmul over a whole chunk. TensorFlow's own
 block kernels are not used: BlockLSTMV2 has wrong gradients, and neither has masks.
 """
 

@@ -8,7 +8,7 @@ from launcher.recurrent.placement import Tensor
 MOST_BY_DEFAULT = 8
 # Below this, a step's arithmetic takes less time than sending its output to another task.
 _WORTH_PIPELINING = 200_000  # batch * units²
-_LEAST_ROWS = 256  # time * batch in a chunk; smaller matmuls are inefficient
+_LEAST_ROWS = 512  # time * batch in a chunk; smaller matmuls are inefficient
 _USUAL_BATCH = 32
 
 

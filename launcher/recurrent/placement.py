@@ -23,7 +23,7 @@ def on(device: Device) -> Any:
 @contextlib.contextmanager
 def beside(tensor: Tensor) -> Iterator[None]:
     """For a gradient. Colocation is set aside: under each one, a function is traced and compiled anew."""
-    with tf.compat.v1.colocate_with(None, ignore_existing=True), on(tensor.device):
+    with tf.compat.v1.get_default_graph().colocate_with(None, ignore_existing=True), on(tensor.device):
         yield
 
 
@@ -44,6 +44,20 @@ def placed(device: Device, function: Callable[..., Any], *tensors: Tensor) -> An
 
     with on(device):
         return tf.custom_gradient(call)(*map(tf.convert_to_tensor, tensors))
+
+
+def fan_out(tensor: Tensor, count: int) -> list[Tensor]:
+    """A copy for each of `count` uses, so that their gradients are added up on the current device."""
+
+    def call(tensor: Tensor) -> tuple[list[Tensor], Callable[..., Tensor]]:
+        def gradient(*upstream: Tensor) -> Tensor:
+            with beside(copy):
+                return tf.add_n(upstream)
+
+        copy = tf.identity(tensor)
+        return [tf.identity(copy) for _ in range(count)], gradient
+
+    return [tensor] if count == 1 else list(tf.custom_gradient(call)(tensor))
 
 
 def unwatched(tensors: Any) -> Any:

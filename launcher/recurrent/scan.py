@@ -18,7 +18,6 @@ class Scans:
         compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
         self.forward = compiled(self._forward)
         self.backward = compiled(self._backward)
-        self.weight_gradients = compiled(self._weight_gradients)
 
     def _forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
         """The outputs, the last state, and a history for `backward`: earlier states, then what was saved."""
@@ -50,18 +49,14 @@ class Scans:
         d_first, (d_projected,) = _loop(step, d_last, tf.shape(d_outputs)[0], not self._reverse)
         return d_first, _masked(mask, d_projected)
 
-    def _weight_gradients(
-        self, xs: Tensors, masks: Tensors, histories: list[Tensors], d_projected: Tensors
-    ) -> Tensors:
-        """Of all chunks at once, which saves adding up a gradient for each."""
-
-        def rows(chunks: Tensors) -> Tensor:
-            return tf.concat([tf.reshape(chunk, [-1, chunk.shape[-1]]) for chunk in chunks], 0)
-
-        x, d_rows = rows([_masked(mask, x) for mask, x in zip(masks, xs, strict=True)]), rows(d_projected)
-        h, saved = (rows([history[index] for history in histories]) for index in (0, -1))
-        d_kernel = tf.matmul(x, d_rows, transpose_a=True)
-        return [d_kernel, tf.reduce_sum(d_rows, 0), *self._cell.recurrent_gradients(h, saved, d_rows)]
+    def weight_gradients(self, x: Tensor, mask: Tensor, history: Tensors, d_projected: Tensor) -> Tensors:
+        """Not compiled, since TensorFlow's own kernel for these matmuls is faster than XLA's."""
+        x, h, saved, d_rows = (
+            tf.reshape(each, [-1, each.shape[-1]])
+            for each in (_masked(mask, x), history[0], history[-1], d_projected)
+        )
+        d_kernel, d_bias = tf.matmul(x, d_rows, transpose_a=True), tf.raw_ops.BiasAddGrad(out_backprop=d_rows)
+        return [d_kernel, d_bias, *self._cell.recurrent_gradients(h, saved, d_rows)]
 
 
 @functools.cache

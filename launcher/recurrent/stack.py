@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from launcher.recurrent import cells, chunks, pipeline
 from launcher.recurrent.cells import Tensors
-from launcher.recurrent.placement import Device, Tensor, Uniform, on, placed, variable
+from launcher.recurrent.placement import Device, Tensor, Uniform, fan_out, on, placed, variable
 from launcher.weights.layout import Cell, Kind, Recurrent
 
 
@@ -92,9 +92,8 @@ class _Stack(tf.Module):  # type: ignore[misc]
         for layer in self.layers:
             device = layer[0].device
             # One copy for each direction, so that their gradients are added on this device.
-            copies = (
-                [xs] if len(layer) == 1 else list(zip(*(placed(device, _twice, x) for x in xs), strict=True))
-            )
+            with on(device):
+                copies = list(zip(*(fan_out(x, len(layer)) for x in xs), strict=True))
             halves = []
             for reverse, (direction, own) in enumerate(zip(layer, copies, strict=True)):
                 with tf.name_scope(direction.name):
@@ -214,10 +213,6 @@ def from_weights(weights: Recurrent, devices: Device | Sequence[Device] = None, 
     stack = LSTM if weights.kind == "lstm" else GRU
     units = [layer[0].units for layer in weights.layers]
     return stack(weights.input_size, units, devices, _stored=weights, **options)
-
-
-def _twice(x: Tensor) -> Tensors:
-    return [tf.identity(x), tf.identity(x)]
 
 
 def _side_by_side(forward: Tensor, backward: Tensor) -> Tensor:
