@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measure import HERE, LAUNCH, output, scratch, spec, verdict
 
-ROUNDS = 3
+ROUNDS = 5
 CORES = sorted(os.sched_getaffinity(0))[:2]
 FLAGS = ("--hidden", "--input-size", "--batch", "--seq-len", "--steps")
 
@@ -38,8 +38,7 @@ def compare(title: str, shape: list[str], targets: dict[str, float]) -> None:
     for _ in range(ROUNDS):
         for name, found in times.items():
             tasks = {"two tasks": 2, "one task on one core": 1}.get(name)
-            own = [*shape[:-1], "12"] if name == "keras" else shape
-            found.append(launched(tasks, own) if tasks else peer(name, own))
+            found.append(launched(tasks, shape) if tasks else peer(name, shape))
     for name, found in times.items():
         print(f"{title}, {name}: {', '.join(f'{ms:.1f}' for ms in found)} ms")
     for name, target in targets.items():
@@ -51,8 +50,8 @@ with scratch():
     if sys.argv[1:] != ["small"]:
         compare(
             "512 units",
-            ["512", "512", "32", "64", "16"],
+            ["512", "512", "32", "64", "40"],
             {"torch": 1, "keras": 2, "one task on one core": 1.5},
         )
     if sys.argv[1:] != ["large"]:
-        compare("8 units", ["8", "1", "8", "1000", "150"], {"torch": 1, "keras": 10})
+        compare("8 units", ["8", "1", "8", "1000", "100"], {"torch": 1, "keras": 10})

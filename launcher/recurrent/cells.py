@@ -50,13 +50,12 @@ class LSTMCell:
         c, (i, f, g, o) = before[1], tf.split(saved, 4, -1)
         squashed = tf.tanh(f * c + i * g)
         slopes = [g * i * (1 - i), c * f * (1 - f), i * (1 - g * g), squashed * o * (1 - o)]
-        return tf.stack(slopes, -2), o * (1 - squashed * squashed), f
+        return *slopes, o * (1 - squashed * squashed), f
 
     def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
-        (dh, dc), (slopes, through_output, f) = d_state, factors
+        (dh, dc), (by_i, by_f, by_g, by_o, through_output, f) = d_state, factors
         dc += dh * through_output
-        d_gates = tf.where([[True], [True], [True], [False]], dc[:, None], dh[:, None]) * slopes
-        d_projected = tf.reshape(d_gates, [-1, transposed.shape[0]])
+        d_projected = tf.concat([dc * by_i, dc * by_f, dc * by_g, dh * by_o], 1)
         return (d_projected @ transposed, dc * f), d_projected
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:

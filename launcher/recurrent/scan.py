@@ -22,10 +22,10 @@ class Scans:
     def _forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
         """The outputs, the last state, and a history for `backward`: earlier states, then what was saved."""
         kernel, bias, *recurrent = weights
-        projected = _for_each_step(_masked(mask, x), kernel) + bias
+        projected = _for_each_step(_masked(mask, x), kernel)
 
         def step(at: Tensor, before: Tensors) -> tuple[Tensors, Tensors]:
-            after, saved = self._cell.step(tf.gather(projected, at), before, recurrent)
+            after, saved = self._cell.step(tf.gather(projected, at) + bias, before, recurrent)
             return _chosen(mask, at, after, before), [*before, saved]
 
         last, history = _loop(step, state, tf.shape(x)[0], self._reverse)
