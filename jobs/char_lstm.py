@@ -72,7 +72,8 @@ class Model:
         self.last_id = v1.placeholder(tf.int32, [])
         self.state_in = v1.placeholder(tf.float32, [LAYERS, 2, 1, UNITS])
         state = [tf.unstack(layer) for layer in tf.unstack(self.state_in)]
-        outputs, self.state_out = lstm(embedding[None, None, self.last_id], state)
+        outputs, state = lstm(embedding[None, None, self.last_id], state)
+        self.state_out = tf.identity(state, name="state")
         with tf.device(places[-1]):
             self.logits = tf.add(outputs[0] @ kernel, bias, name="logits")
 

@@ -8,10 +8,12 @@ from pathlib import Path
 
 LONGEST_WORD = 60
 LEAST_PAIRS = 10
-_HEADINGS = (
-    {"word", "form", "inflected", "inflection", "source", "input"},
-    {"lemma", "base", "target", "output"},
-)
+_HEADINGS = {
+    (word, lemma)
+    for word in ("word", "form", "inflected", "inflection", "source", "input")
+    for lemma in ("lemma", "base", "target", "output")
+}
+_SEPARATORS = {"\t": "a tab", ",": "a comma", ";": "a semicolon"}
 Pairs = list[tuple[str, str]]
 
 
@@ -22,19 +24,24 @@ def read(path: Path) -> Pairs:
     except (OSError, UnicodeError) as error:
         raise ValueError(f"{path}: {error}. It must be a text file, saved as UTF-8.") from None
     pairs: Pairs = []
+    separator = None
     for number, line in enumerate(io.StringIO(text), 1):
-        if line.startswith("#") or not line.strip("\n\t ,"):
+        if line.startswith("#") or not line.strip("\n\t ,;"):
             continue
-        separator = "\t" if "\t" in line.strip() else ","
+        separator = separator or next((each for each in _SEPARATORS if each in line.strip()), ",")
         row = next(csv.reader([line[: 10 * LONGEST_WORD]], delimiter=separator, skipinitialspace=True))
         words = [word.strip() for word in row if word.strip()]
         if len(words) != 2 or max(map(len, words)) > LONGEST_WORD or "\0" in line:
             raise ValueError(
-                f"{path}:{number}: expected a word, a tab or a comma, and its lemma, each of at most "
+                f"{path}:{number}: expected a word, {_SEPARATORS[separator]} and its lemma, each of at most "
                 f"{LONGEST_WORD} characters; found {line.strip()[:80]!r}"
             )
-        if pairs or not (words[0].lower() in _HEADINGS[0] and words[1].lower() in _HEADINGS[1]):
-            pairs.append((words[0], words[1]))
+        pairs.append((words[0], words[1]))
+    heading = tuple(word.lower() for word in pairs[0]) if pairs else ()
+    if heading in _HEADINGS:
+        pairs = pairs[1:]
+    elif heading[::-1] in _HEADINGS:
+        pairs = [(word, lemma) for lemma, word in pairs[1:]]
     pairs = list(dict.fromkeys(pairs))  # A repeat could land on both sides of the split.
     if len(pairs) < LEAST_PAIRS:
         raise ValueError(f"{path} has {len(pairs)} different pairs; training needs at least {LEAST_PAIRS}")

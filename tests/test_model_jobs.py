@@ -59,7 +59,12 @@ def read(tmp_path):
 
 @pytest.mark.parametrize(
     ("head", "line"),
-    [("", "{}\t{}\n"), ("\ufeffWord,Lemma\r\n", '"{}", "{}",\r\n,,\r\n'), ("# mine\n", " {} ,{}\n\n")],
+    [
+        ("", "{}\t{}\n"),
+        ("\ufeffWord,Lemma\r\n", '"{}", "{}",\r\n,,\r\n'),
+        ("# mine\n", " {} ,{}\n\n"),
+        ("lemma;word\n", "{1};{0}\n;\n"),
+    ],
 )
 def test_pairs_as_people_save_them(read, head, line):
     text = head + "".join(line.format(*pair) for pair in PAIRS + PAIRS[:1])
@@ -69,7 +74,8 @@ def test_pairs_as_people_save_them(read, head, line):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b"a,b\nc;d\n", "pairs:2: expected a word"),
+        (b"a,b\nc;d\n", "pairs:2: expected a word, a comma"),
+        (b"a\tb\nc,d\n", "pairs:2: expected a word, a tab"),
         (b"a,b,c\n", "pairs:1"),
         (b"a,b\n", "at least 10"),
         (b"\xff", "UTF-8"),
