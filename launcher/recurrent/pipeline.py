@@ -25,12 +25,14 @@ def run(
 ) -> tuple[Tensors, Tensors]:
     """`weights` are the kernel, the bias and the recurrent ones. Returns output chunks and last state."""
     scans = scan.scans(cell, reverse)
+    # Apart, a later chunk's inputs can be projected on a spare core while this chunk's loop runs.
+    forward = scans.forward if len(xs) > 1 else scans.forward_as_one_op
 
     def chunk(x: Tensor, mask: Tensor, first: Tensors, own: Tensors) -> tuple[Tensor, Tensors]:
         def call(x: Tensor, *rest: Tensor) -> tuple[Tensors, Callable[..., Any]]:
             x, first = unwatched((x, rest[: cell.states]))
             with tf.name_scope("forward"):
-                output, last, history = scans.forward(x, mask, first, fixed)
+                output, last, history = forward(x, mask, first, fixed)
 
             def gradient(*upstream: Tensor) -> list[Tensor]:
                 with beside(transposed), tf.name_scope("backward"):

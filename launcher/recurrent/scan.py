@@ -16,22 +16,27 @@ class Scans:
     def __init__(self, cell: Cell, reverse: bool) -> None:
         self._cell, self._reverse = cell, reverse
         compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
-        self.forward = compiled(self._forward)
+        self._compiled_recurrence = compiled(self._recurrence)
+        self.forward_as_one_op = compiled(self.forward)
         self.backward = compiled(self._backward)
 
-    def _forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
+    def forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
         """The outputs, the last state, and a history for `backward`: earlier states, then what was saved."""
-        kernel, bias, *recurrent = weights
-        projected = _for_each_step(_masked(mask, x), kernel)
+        projected = _for_each_step(_masked(mask, x), weights[0])
+        return self._compiled_recurrence(projected, mask, state, weights[1], weights[2:])
+
+    def _recurrence(
+        self, projected: Tensor, mask: Tensor, state: Tensors, bias: Tensor, recurrent: Tensors
+    ) -> Any:
 
         def step(at: Tensor, before: Tensors) -> tuple[Tensors, Tensors]:
             after, saved = self._cell.step(tf.gather(projected, at) + bias, before, recurrent)
             return _chosen(mask, at, after, before), [*before, saved]
 
-        last, history = _loop(step, state, tf.shape(x)[0], self._reverse)
+        last, history = _loop(step, state, tf.shape(projected)[0], self._reverse)
         hs = [last[0][None], history[0][:-1]] if self._reverse else [history[0][1:], last[0][None]]
         outputs = _masked(mask, tf.concat(hs, 0))
-        return tf.ensure_shape(outputs, [*x.shape[:2], recurrent[0].shape[0]]), last, history
+        return tf.ensure_shape(outputs, [*projected.shape[:2], recurrent[0].shape[0]]), last, history
 
     def _backward(
         self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, transposed: Tensor
@@ -89,7 +94,8 @@ def _loop(
 
 def _for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
     product = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix, transpose_b=transpose_b)
-    return tf.reshape(product, [tf.shape(x)[0], tf.shape(x)[1], product.shape[-1]])
+    steps, batch = (x.shape[axis] or tf.shape(x)[axis] for axis in (0, 1))
+    return tf.reshape(product, [steps, batch, product.shape[-1]])
 
 
 def _masked(mask: Tensor, x: Tensor) -> Tensor:
