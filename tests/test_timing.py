@@ -85,6 +85,24 @@ def test_a_slow_task_a_known_transfer_and_a_heavy_op_off_the_path(work, source):
     assert before == {name: (run.folder / name).read_bytes() for name in before}
 
 
+@pytest.mark.parametrize("onednn", [0, 1])
+def test_a_size_that_the_graph_does_not_fix_is_measured_with_either_allocator(work, onednn):
+    job = """
+    import json, os
+    import tensorflow as tf
+
+    def planted():
+        with tf.device("/job:local/task:0"):
+            sent = tf.random.uniform([tf.random.uniform([], 300_000, 300_001, tf.int32)])
+        assert sent.shape.num_elements() is None
+        with tf.device("/job:local/task:1"):
+            return tf.reduce_sum(sent)
+    """
+    spec = f"{{cluster: {{local: 2}}, env: {{TF_ENABLE_ONEDNN_OPTS: {onednn}}}}}"
+    transfers = work.launch(spec, job + PLANTED["profiler"]).ends().report["transfers"]
+    assert row(transfers, source=TASK(0), destination=TASK(1))["bytes_per_step"] == 300_000 * 4
+
+
 def test_a_worker_that_dawdles_in_python_is_the_straggler(work):
     job = """
         import time

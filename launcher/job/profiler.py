@@ -1,5 +1,6 @@
 """TensorFlow's profiler in one process, opened and closed in windows."""
 
+import ctypes
 import shutil
 import sys
 import tempfile
@@ -17,6 +18,10 @@ from launcher.job.patching import Function, around
 from launcher.protocol import Window, WindowReady
 
 LONGEST_WINDOW_S = 30
+# A received tensor's size comes from its allocation. Without oneDNN, which TensorFlow turns on for some CPUs
+# only, allocations are recorded only between these two calls, and Python has no binding for them.
+_RECORD_ALLOCATIONS = "_ZN3tsl23EnableCPUAllocatorStatsEv"
+_IGNORE_ALLOCATIONS = "_ZN3tsl24DisableCPUAllocatorStatsEv"
 
 
 class Profiler:
@@ -39,6 +44,7 @@ class Profiler:
             session = self._new_session()
             session.start(self._folder, {"host_tracer_level": 2, "python_tracer_level": 0})
             self._session = session
+            self._library[_RECORD_ALLOCATIONS]()
 
     def close(self, annotate: Callable[[Profile], None] | None = None) -> int:
         """Send the window's profile, and return how many ops it has."""
@@ -46,6 +52,7 @@ class Profiler:
             session, self._session = self._session, None
             if not session:
                 return 0
+            self._library[_IGNORE_ALLOCATIONS]()
             try:
                 Path(self._folder).mkdir(mode=0o700)
                 session.export_to_tb()  # The only way to get at the whole profile.
@@ -77,6 +84,7 @@ class Profiler:
     def _find_tensorflow(self) -> Any:
         native = sys.modules.get("tensorflow.python.profiler.internal._pywrap_profiler")
         if native and not self._new_session:
+            self._library = ctypes.CDLL(native.__file__)
             self._new_session = native.ProfilerSession
         return native
 
