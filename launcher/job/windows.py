@@ -15,6 +15,8 @@ _ENOUGH_S = 1
 _WITHOUT_STEPS_S = 3
 _PEERS_TIMEOUT_S = 0.5
 _MOST_FORCED_WINDOWS = 12
+# An op is recorded when its thread returns, which can be after the call that waited for it has.
+_LAST_OPS_S = 0.02
 
 
 class Windows:
@@ -110,6 +112,7 @@ class Windows:
                 return
             closing = time.monotonic()
             self._open = 0
+            time.sleep(_LAST_OPS_S)
             self._channel.send(Window(self._count, open=False))
             self._ops_left -= self._profiler.close(self._annotate) + len(self._intervals)
             # The others do as much work as we do, and profiling slows the steps by about a tenth.
