@@ -21,6 +21,12 @@ def close(found, wanted, tolerance=1e-5):
         np.testing.assert_allclose(one, other, atol=tolerance, rtol=tolerance)
 
 
+def gradients_match(gradients, function, point):
+    for at, gradient in enumerate(gradients):
+        direction = [random.normal(size=each.shape) * (number == at) for number, each in enumerate(point)]
+        close(np.sum(gradient * direction[at]), references.slope(function, point, direction), 1e-7)
+
+
 def stored(module, folder):
     torch.save(module.state_dict(), folder / "module.pt")
     return weights.load(folder / "module.pt")
@@ -115,13 +121,32 @@ def test_a_gru_that_resets_before_its_matmul_against_numpy_and_finite_difference
         y = gru(x, lengths=lengths)[0]
         loss = tf.reduce_sum(tf.sin(y))
     close(y, in_numpy(point), 1e-12)
-    for at, gradient in enumerate(tape.gradient(loss, [x, *variables])):
-        direction = [random.normal(size=each.shape) * (number == at) for number, each in enumerate(point)]
-        close(
-            np.sum(gradient * direction[at]),
-            references.slope(lambda v: np.sin(in_numpy(v)).sum(), point, direction),
-            1e-7,
+    gradients_match(
+        tape.gradient(loss, [x, *variables]), lambda values: np.sin(in_numpy(values)).sum(), point
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"reset_after": True}, {"reset_after": False}])
+def test_large_layers_which_multiply_another_way_against_numpy_and_finite_differences(options):
+    with tf.Graph().as_default(), v1.Session() as session:
+        stack = (recurrent.GRU if options else recurrent.LSTM)(
+            270, 260, chunks=2, dtype=tf.float64, seed=0, **options
         )
+        x = v1.placeholder(tf.float64, [None, None, 270])
+        variables, y = list(stack.layers[0][0].weights), stack(x)[0]
+        gradients = tf.gradients(tf.sin(y), [x, *variables])
+        session.run(v1.global_variables_initializer())
+        point = [random.normal(size=(5, 3, 270)), *session.run(variables)]
+        y, gradients = session.run([y, gradients], {x: point[0]})
+
+    def in_numpy(values):
+        x, kernel, bias, matrix, *rest = values
+        return references.run(
+            weights.Recurrent(stack.kind, ((weights.Cell(kernel, matrix, bias, *rest),),)), x
+        )
+
+    close(y, in_numpy(point), 1e-12)
+    gradients_match(gradients, lambda values: np.sin(in_numpy(values)).sum(), point)
 
 
 def test_the_graph_does_not_grow_with_the_sequence():

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from launcher.recurrent.placement import Tensor
+from launcher.recurrent.products import LoopMatrix, weight_gradient
 
 Tensors = Sequence[Tensor]
 
@@ -20,12 +21,12 @@ class Cell(Protocol):
     states: int  # h comes first
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
-        """The next state, and what is saved for the backward pass."""
+        """The next state, and what is saved for the backward pass. `recurrent` begins with a LoopMatrix."""
 
     def factors(self, before: Tensors, saved: Tensor) -> Tensors:
         """What `step_back` needs, for all steps at once. The less is left to the loop, the faster it is."""
 
-    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
+    def step_back(self, d_state: Tensors, factors: Tensors, matrix: LoopMatrix) -> tuple[Tensors, Tensor]:
         """The gradients of the state before and of `projected`."""
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
@@ -41,7 +42,7 @@ class LSTMCell:
         h, c = state
         # sig(x) = tanh(x / 2) / 2 + 1 / 2, so one pass activates all four gates.
         scale = tf.constant(np.repeat([0.5, 0.5, 1, 0.5], h.shape[1]), h.dtype)
-        gates = tf.tanh((projected + h @ recurrent[0]) * scale) * scale + (1 - scale)
+        gates = tf.tanh((projected + recurrent[0].forward(h)) * scale) * scale + (1 - scale)
         i, f, g, o = tf.split(gates, 4, 1)
         c = f * c + i * g
         return (o * tf.tanh(c), c), gates
@@ -52,14 +53,14 @@ class LSTMCell:
         slopes = [g * i * (1 - i), c * f * (1 - f), i * (1 - g * g), squashed * o * (1 - o)]
         return *slopes, o * (1 - squashed * squashed), f
 
-    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
+    def step_back(self, d_state: Tensors, factors: Tensors, matrix: LoopMatrix) -> tuple[Tensors, Tensor]:
         (dh, dc), (by_i, by_f, by_g, by_o, through_output, f) = d_state, factors
         dc += dh * through_output
         d_projected = tf.concat([dc * by_i, dc * by_f, dc * by_g, dh * by_o], 1)
-        return (d_projected @ transposed, dc * f), d_projected
+        return (matrix.backward(d_projected), dc * f), d_projected
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
-        return [tf.matmul(h, d_projected, transpose_a=True)]
+        return [weight_gradient(h, d_projected)]
 
 
 class GRUResetAfter:
@@ -72,7 +73,8 @@ class GRUResetAfter:
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
         (h,) = state
-        (z, r, n), (hz, hr, hn) = tf.split(projected, 3, 1), tf.split(h @ recurrent[0] + recurrent[1], 3, 1)
+        z, r, n = tf.split(projected, 3, 1)
+        hz, hr, hn = tf.split(recurrent[0].forward(h) + recurrent[1], 3, 1)
         z, r = tf.sigmoid(z + hz), tf.sigmoid(r + hr)
         n = tf.tanh(n + r * hn)
         return (z * h + (1 - z) * n,), tf.concat([z, r, n, hn], 1)
@@ -80,16 +82,16 @@ class GRUResetAfter:
     def factors(self, before: Tensors, saved: Tensor) -> Tensors:
         return before[0], saved
 
-    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
+    def step_back(self, d_state: Tensors, factors: Tensors, matrix: LoopMatrix) -> tuple[Tensors, Tensor]:
         (dh,), (z, r, n, hn) = d_state, tf.split(factors[1], 4, 1)
         dz, dn = _blend_gradients(dh, factors[0], z, n)
         dr = dn * hn * r * (1 - r)
-        return (dh * z + tf.concat([dz, dr, dn * r], 1) @ transposed,), tf.concat([dz, dr, dn], 1)
+        return (dh * z + matrix.backward(tf.concat([dz, dr, dn * r], 1)),), tf.concat([dz, dr, dn], 1)
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
         dz, dr, dn = tf.split(d_projected, 3, 1)
         d_recurrent = tf.concat([dz, dr, dn * tf.split(saved, 4, 1)[1]], 1)
-        return [tf.matmul(h, d_recurrent, transpose_a=True), tf.reduce_sum(d_recurrent, 0)]
+        return [weight_gradient(h, d_recurrent), tf.reduce_sum(d_recurrent, 0)]
 
 
 class GRUResetBefore:
@@ -101,26 +103,30 @@ class GRUResetBefore:
     states = 1
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
-        (h,), edge = state, 2 * recurrent[0].shape[0]
-        z, r = tf.split(tf.sigmoid(projected[:, :edge] + h @ recurrent[0][:, :edge]), 2, 1)
-        n = tf.tanh(projected[:, edge:] + (r * h) @ recurrent[0][:, edge:])
+        (h,), (matrix,), (gates, candidate) = state, recurrent, self._columns(state[0])
+        z, r = tf.split(tf.sigmoid(projected[:, gates] + matrix.forward(h, gates)), 2, 1)
+        n = tf.tanh(projected[:, candidate] + matrix.forward(r * h, candidate))
         return (z * h + (1 - z) * n,), tf.concat([z, r, n], 1)
 
     def factors(self, before: Tensors, saved: Tensor) -> Tensors:
         return before[0], saved
 
-    def step_back(self, d_state: Tensors, factors: Tensors, transposed: Tensor) -> tuple[Tensors, Tensor]:
-        (dh,), (h, saved), edge = d_state, factors, 2 * transposed.shape[1]
+    def step_back(self, d_state: Tensors, factors: Tensors, matrix: LoopMatrix) -> tuple[Tensors, Tensor]:
+        (dh,), (h, saved), (gates, candidate) = d_state, factors, self._columns(d_state[0])
         z, r, n = tf.split(saved, 3, 1)
         dz, dn = _blend_gradients(dh, h, z, n)
-        d_reset = dn @ transposed[edge:]
+        d_reset = matrix.backward(dn, candidate)
         d_gates = tf.concat([dz, d_reset * h * r * (1 - r)], 1)
-        return (dh * z + d_reset * r + d_gates @ transposed[:edge],), tf.concat([d_gates, dn], 1)
+        return (dh * z + d_reset * r + matrix.backward(d_gates, gates),), tf.concat([d_gates, dn], 1)
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
-        r, edge = tf.split(saved, 3, 1)[1], 2 * h.shape[1]
-        parts = (h, d_projected[:, :edge]), (r * h, d_projected[:, edge:])
-        return [tf.concat([tf.matmul(rows, d_rows, transpose_a=True) for rows, d_rows in parts], 1)]
+        r, (gates, candidate) = tf.split(saved, 3, 1)[1], self._columns(h)
+        parts = (h, d_projected[:, gates]), (r * h, d_projected[:, candidate])
+        return [tf.concat([weight_gradient(rows, d_rows) for rows, d_rows in parts], 1)]
+
+    def _columns(self, h: Tensor) -> tuple[slice, slice]:
+        """Those of z and r, and those of n."""
+        return slice(2 * h.shape[1]), slice(2 * h.shape[1], None)
 
 
 def _blend_gradients(dh: Tensor, h: Tensor, z: Tensor, n: Tensor) -> Tensors:

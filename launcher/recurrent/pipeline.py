@@ -12,6 +12,9 @@ import tensorflow as tf
 from launcher.recurrent import scan
 from launcher.recurrent.cells import Cell, Tensors
 from launcher.recurrent.placement import Device, Tensor, beside, fan_out, on, unwatched
+from launcher.recurrent.products import LoopMatrix
+
+_WORTH_TRANSPOSING = 8  # steps
 
 
 def run(
@@ -32,12 +35,12 @@ def run(
         def call(x: Tensor, *rest: Tensor) -> tuple[Tensors, Callable[..., Any]]:
             x, first = unwatched((x, rest[: cell.states]))
             with tf.name_scope("forward"):
-                output, last, history = forward(x, mask, first, fixed)
+                output, last, history = forward(x, mask, first, [*fixed[:2], ahead, *fixed[3:]])
 
             def gradient(*upstream: Tensor) -> list[Tensor]:
-                with beside(transposed), tf.name_scope("backward"):
+                with beside(matrix.transposed), tf.name_scope("backward"):
                     d_output, *d_last = unwatched([tf.convert_to_tensor(each) for each in upstream])
-                    d_first, d_projected = scans.backward(d_output, mask, d_last, history, transposed)
+                    d_first, d_projected = scans.backward(d_output, mask, d_last, history, matrix)
                     d_x = scan.input_gradient(d_projected, fixed[0])
                     return [d_x, *d_first, *scans.weight_gradients(x, mask, history, d_projected)]
 
@@ -50,7 +53,9 @@ def run(
     with on(device):
         values = [tf.convert_to_tensor(weight) for weight in weights]
         fixed = unwatched(values)
-        transposed = tf.transpose(fixed[2])  # Once, since a matmul that transposes is slower at every step.
+        matrix = LoopMatrix(fixed[2], tf.transpose(fixed[2]))
+        is_short = sum(x.shape[0] or _WORTH_TRANSPOSING for x in xs) < _WORTH_TRANSPOSING
+        ahead = LoopMatrix(fixed[2]) if is_short else matrix
         copies = [fan_out(value, len(xs)) for value in values]
         for index in sorted(range(len(xs)), reverse=reverse):
             outputs[index], state = chunk(xs[index], masks[index], state, [each[index] for each in copies])

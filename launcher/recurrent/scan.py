@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from launcher.recurrent.cells import Cell, Tensors
 from launcher.recurrent.placement import Tensor
+from launcher.recurrent.products import LoopMatrix, for_each_step, weight_gradient
 
 
 class Scans:
@@ -22,7 +23,7 @@ class Scans:
 
     def forward(self, x: Tensor, mask: Tensor, state: Tensors, weights: Tensors) -> Any:
         """The outputs, the last state, and a history for `backward`: earlier states, then what was saved."""
-        projected = _for_each_step(_masked(mask, x), weights[0])
+        projected = for_each_step(_masked(mask, x), weights[0])
         return self._compiled_recurrence(projected, mask, state, weights[1], weights[2:])
 
     def _recurrence(
@@ -36,10 +37,10 @@ class Scans:
         last, history = _loop(step, state, tf.shape(projected)[0], self._reverse)
         hs = [last[0][None], history[0][:-1]] if self._reverse else [history[0][1:], last[0][None]]
         outputs = _masked(mask, tf.concat(hs, 0))
-        return tf.ensure_shape(outputs, [*projected.shape[:2], recurrent[0].shape[0]]), last, history
+        return tf.ensure_shape(outputs, [*projected.shape[:2], recurrent[0].values.shape[0]]), last, history
 
     def _backward(
-        self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, transposed: Tensor
+        self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, matrix: LoopMatrix
     ) -> Any:
         """The gradients of the first state and of the projected inputs."""
         d_outputs, factors = _masked(mask, d_outputs), self._cell.factors(history[:-1], history[-1])
@@ -47,7 +48,7 @@ class Scans:
         def step(at: Tensor, d_state: Tensors) -> tuple[Tensors, Tensors]:
             d_after = [d_state[0] + tf.gather(d_outputs, at), *d_state[1:]]
             d_before, d_projected = self._cell.step_back(
-                d_after, [tf.gather(each, at) for each in factors], transposed
+                d_after, [tf.gather(each, at) for each in factors], matrix
             )
             return _chosen(mask, at, d_before, d_after), [d_projected]
 
@@ -55,12 +56,11 @@ class Scans:
         return d_first, _masked(mask, d_projected)
 
     def weight_gradients(self, x: Tensor, mask: Tensor, history: Tensors, d_projected: Tensor) -> Tensors:
-        """Not compiled, since TensorFlow's own kernel for these matmuls is faster than XLA's."""
         x, h, saved, d_rows = (
             tf.reshape(each, [-1, each.shape[-1]])
             for each in (_masked(mask, x), history[0], history[-1], d_projected)
         )
-        d_kernel, d_bias = tf.matmul(x, d_rows, transpose_a=True), tf.raw_ops.BiasAddGrad(out_backprop=d_rows)
+        d_kernel, d_bias = weight_gradient(x, d_rows), tf.raw_ops.BiasAddGrad(out_backprop=d_rows)
         return [d_kernel, d_bias, *self._cell.recurrent_gradients(h, saved, d_rows)]
 
 
@@ -72,7 +72,7 @@ def scans(cell: type[Cell], reverse: bool) -> Scans:
 
 def input_gradient(d_projected: Tensor, kernel: Tensor) -> Tensor:
     """Apart from `backward`, so that it is not computed where nothing needs it."""
-    return _for_each_step(d_projected, kernel, transpose_b=True)
+    return for_each_step(d_projected, kernel, transpose_b=True)
 
 
 def _loop(
@@ -90,12 +90,6 @@ def _loop(
 
     _, last, arrays = tf.while_loop(lambda done, *_: done < count, body, (0, list(state), arrays))
     return last, [array.stack() for array in arrays]
-
-
-def _for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
-    product = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix, transpose_b=transpose_b)
-    steps, batch = (x.shape[axis] or tf.shape(x)[axis] for axis in (0, 1))
-    return tf.reshape(product, [steps, batch, product.shape[-1]])
 
 
 def _masked(mask: Tensor, x: Tensor) -> Tensor:

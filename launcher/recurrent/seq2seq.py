@@ -8,6 +8,7 @@ import tensorflow as tf
 from launcher.recurrent import search
 from launcher.recurrent.cells import GRUResetAfter
 from launcher.recurrent.placement import Device, Tensor, Uniform, on, placed, unwatched, variable
+from launcher.recurrent.products import LoopMatrix
 from launcher.recurrent.stack import GRU
 
 
@@ -64,9 +65,11 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
     def step(self, ids: Tensor, state: DecoderState) -> tuple[Tensor, DecoderState]:
         """From the ids just written [batch]: the next logits [batch, vocabulary] and the next state."""
         with on(self._there):
-            kernel, bias, *recurrent = self.decoder.layers[0][0].weights
+            kernel, bias, matrix, recurrent_bias = self.decoder.layers[0][0].weights
             projected = tf.gather(self.target_embedding, ids) @ kernel + bias
-            (hidden,), _ = GRUResetAfter().step(projected, [state.hidden], recurrent)
+            (hidden,), _ = GRUResetAfter().step(
+                projected, [state.hidden], [LoopMatrix(matrix), recurrent_bias]
+            )
             hidden = tf.where(tf.not_equal(ids, 0)[:, None], hidden, state.hidden)
             return _attend(state.mask, hidden[:, None], state.memory, *self.head)[:, 0], state._replace(
                 hidden=hidden

@@ -1,0 +1,74 @@
+"""Matrix products, each in the form that is fastest for its size."""
+
+import functools
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from launcher.recurrent.placement import Tensor
+
+_LARGE = 200_000  # weights
+_FEW_ROWS = 64
+_ALL = slice(None)
+
+
+def for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
+    """[time, batch, features] times a matrix."""
+    matmul = _by_xla if matrix.shape.num_elements() >= _LARGE else tf.matmul
+    product = matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix, transpose_b=transpose_b)
+    steps, batch = (x.shape[axis] or tf.shape(x)[axis] for axis in (0, 1))
+    return tf.reshape(product, [steps, batch, product.shape[-1]])
+
+
+def weight_gradient(rows: Tensor, d_rows: Tensor) -> Tensor:
+    """That of W in `rows @ W`."""
+    if rows.shape[1] * d_rows.shape[1] < _LARGE:
+        return tf.matmul(rows, d_rows, transpose_a=True)
+    return _by_xla(tf.transpose(rows), d_rows)  # XLA is slow when it transposes the first factor itself.
+
+
+class LoopMatrix(NamedTuple):
+    """A matrix that a compiled loop uses at every step, with its transpose made beforehand.
+
+    Without the transpose it can only go forward, and needs no compiler.
+    """
+
+    values: Tensor
+    transposed: Tensor = None
+
+    def forward(self, rows: Tensor, columns: slice = _ALL) -> Tensor:
+        if self.transposed is not None and self._goes_first(rows):
+            return _turned(self.transposed[columns], rows)
+        return rows @ (self.values if columns == _ALL else self.values[:, columns])
+
+    def backward(self, d_rows: Tensor, columns: slice = _ALL) -> Tensor:
+        if self._goes_first(d_rows):
+            return _turned(self.values[:, columns], d_rows)
+        return d_rows @ self.transposed[columns]
+
+    def _goes_first(self, rows: Tensor) -> bool:
+        """With few rows, XLA is up to twice as fast when the large factor is the first."""
+        return bool(self.values.shape.num_elements() >= _LARGE and (rows.shape[0] or 0) <= _FEW_ROWS)
+
+
+def _by_xla(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+    """Level with oneDNN's kernel, and twice as fast as the one that TensorFlow uses on CPUs without it."""
+    return tf.ensure_shape(
+        _compiled(a.dtype, transpose_b)(a, b), [a.shape[0], b.shape[0 if transpose_b else 1]]
+    )
+
+
+@functools.cache
+def _compiled(dtype: Any, transpose_b: bool) -> Any:
+    """One trace for all shapes, or TensorFlow would warn the user of retracing."""
+    signature = [tf.TensorSpec([None, None], dtype)] * 2
+    return tf.function(
+        lambda a, b: tf.matmul(a, b, transpose_b=transpose_b), signature, autograph=False, jit_compile=True
+    )
+
+
+def _turned(matrix: Tensor, rows: Tensor) -> Tensor:
+    """rows @ matrixᵀ as (matrix @ rowsᵀ)ᵀ. The barriers keep XLA from turning it back."""
+    (columns,) = xla.optimization_barrier(tf.transpose(rows))
+    return tf.transpose(xla.optimization_barrier(matrix @ columns)[0])
