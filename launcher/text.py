@@ -70,3 +70,15 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 def encodable(text: str) -> str:
     """Spell out the bytes of a file name or an argument that were not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def headline(message: str) -> str:
+    """The line of an exception's message that says what went wrong. TensorFlow first says where."""
+    lines = [line for line in message.splitlines() if line.strip()] or [""]
+    if lines[0] == "in user code:":
+        causes = [line.strip() for line in lines if re.match(r"    \w+(Error|Exception): ", line)]
+    elif lines[0] == "Graph execution error:":
+        causes = [line for line in lines if not re.match(r"\s|Node: |Detected at |<|.*:$", line)]
+    else:
+        causes = []
+    return (causes or lines)[0]

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import tensorflow as tf
 from harness import PROGRAMS
 
 from launcher.supervisor.diagnoses import diagnose
+from launcher.text import headline
 
 PROVOCATIONS = """
     import json, traceback
@@ -51,6 +53,7 @@ PROVOCATIONS = """
 def test_errors_in_a_coordinator(work):
     run = work.launch("cluster: {local: 2}", PROVOCATIONS).ends(1)
     assert "The spec has: /job:local/task:0, /job:local/task:1." in run.stderr
+    assert "InvalidArgumentError: Cannot assign a device" in run.report["failure"]["reason"]
     errors = json.loads(run.stdout)
     assert len(errors) == 8
     assert {
@@ -104,3 +107,25 @@ def test_keras_3_fit_under_parameter_server(work):
 def test_a_run_in_which_no_server_worked_gets_a_warning(work):
     job = "import tensorflow as tf\nprint(tf.function(lambda: tf.ones([]) + 1)())"
     assert "no server did any work" in work.launch("cluster: {local: 2}", job).ends().stderr
+
+
+def gather_past_the_end(index):
+    return tf.gather([1.0], index)
+
+
+def refuse(_):
+    raise ValueError("no such layer\nsee the list")
+
+
+@pytest.mark.parametrize(
+    ("call", "wanted"),
+    [
+        (tf.function(gather_past_the_end), "indices = 5 is not in [0, 1)"),
+        (tf.function(refuse), "ValueError: no such layer"),
+        (refuse, "no such layer"),
+    ],
+)
+def test_an_errors_headline_is_its_cause(call, wanted):
+    with pytest.raises((tf.errors.OpError, ValueError)) as caught:
+        call(tf.constant(5))
+    assert headline(str(caught.value)) == wanted

@@ -31,6 +31,8 @@ def watch(children: Sequence[Child], freeze_timeout: float, send: Callable[[Mess
                 with process.oneshot():
                     cpu_s, rss = sum(process.cpu_times()[:4]), process.memory_info().rss
                     is_stopped = process.status() in _STOPPED
+                if not rss:  # It is exiting.
+                    continue
                 samples[task] = round(cpu_s, 2), round(rss / 1e6)
                 # A script is judged by its state alone: one that is busy in C cannot answer either.
                 before = stopped_s.get(task, 0)

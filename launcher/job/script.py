@@ -23,7 +23,7 @@ from launcher.job.profiler import Profiler
 from launcher.job.sessions import SessionTimer
 from launcher.job.windows import Windows
 from launcher.protocol import Go, Lingering, Process, Raised
-from launcher.text import encodable
+from launcher.text import encodable, headline
 
 _OUR_FOLDER = str(Path(__file__).parent)
 _PEER_ERRORS = {"AbortedError", "CancelledError", "DeadlineExceededError", "UnavailableError"}
@@ -108,7 +108,7 @@ def _report(error: BaseException, code: int, channel: Channel) -> None:
     if sys.excepthook is not sys.__excepthook__ or not channel.connected:
         sys.excepthook(type(error), error, error.__traceback__)
     name = type(error).__name__
-    message = next((line for line in str(error).splitlines() if line.strip()), "")
+    message = headline(str(error))
     is_tensorflows = type(error).__module__.startswith("tensorflow")
     from_peer = is_tensorflows and (name in _PEER_ERRORS or any(word in text for word in _PEER_WORDS))
     summary = f"raised {name}: {message}" if message else f"raised {name}"

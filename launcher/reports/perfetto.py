@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from launcher.events import Op
+from launcher.text import short_name
 from launcher.timing.breakdown import Breakdown, grouped
 from launcher.timing.model import Report
 from launcher.timing.stretches import lanes
@@ -22,11 +23,11 @@ def render(report: Report, steps: Sequence[Breakdown], began_us: int) -> bytes:
         pids.setdefault(op.task, len(pids) + 1)
         # A slice of no length could hold no flow.
         slices.append((kind, Op(op.task, op.name, op.type, op.start, max(op.end, op.start + 1)), details))
-    threads: dict[tuple[int, str, int], int] = {}
+    threads: dict[tuple[str, str, int], int] = {}
     for (task, kind), group in grouped(slices, lambda each: (each[1].task, each[0])).items():
         # Slices on one track must nest, so those that overlap get tracks of their own.
         for (_, op, details), lane in zip(group, lanes([op for _, op, _ in group]), strict=True):
-            tid = threads.setdefault((pids[task], kind, lane), _TRACKS[kind] + len(threads))
+            tid = threads.setdefault((task, kind, lane), _TRACKS[kind] + len(threads))
             place = {"pid": pids[task], "tid": tid, "ts": op.start - began_us, "cat": kind}
             flow = details.pop("flow", None)
             events.append({"ph": "X", "name": op.name, "dur": op.end - op.start, "args": details, **place})
@@ -34,9 +35,11 @@ def render(report: Report, steps: Sequence[Breakdown], began_us: int) -> bytes:
                 events.append({"name": "transfer", **flow, **place})
     for task, pid in pids.items():
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": task}})
-    for (pid, kind, _), tid in threads.items():
+    for (task, kind, _), tid in threads.items():
+        # Perfetto shows a process's name from its last slash on, so the tracks have to name the job.
+        name = f"{short_name(task)} {kind}s"
         events.append(
-            {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": f"{kind}s"}}
+            {"ph": "M", "name": "thread_name", "pid": pids[task], "tid": tid, "args": {"name": name}}
         )
     return msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms"})
 

@@ -39,7 +39,7 @@ function chart(title, unit, axis, named) {
       const label = Math.abs(y) >= 1e5 || (y && Math.abs(y) < 1e-3) ? y.toExponential() : y;
       add(svg, "text", { x: LEFT - 6, y: py(y) + 4, "text-anchor": "end" }, label);
     }
-    for (const x of ticks(x0, x1, Math.max(1, Math.min(width / 90, Math.ceil(x1 - x0))))) {
+    for (const x of ticks(x0, x1, Math.max(1, Math.min(width / 90, x1 - x0 > 0.01 ? Math.max(2, x1 - x0) : 1)))) {
       add(svg, "text", { x: px(x), y: HEIGHT - 4, "text-anchor": "middle" }, axis(x));
     }
     series.forEach(([, points], index) => add(svg, "path", {
@@ -55,7 +55,7 @@ function chart(title, unit, axis, named) {
   const byTask = (points) => data.tasks.filter((task) => points[task]).map((task) => [shortName(task), points[task]]);
   const steps = data.steps.filter((name) => Object.hasOwn(step_ms, name)).slice(0, 3).map((name) => [name, step_ms[name]]);
   const drawings = [
-    chart("Step time", "ms", (x) => `call ${x}`, steps),
+    chart("Step time", "ms", (x) => (Number.isInteger(x) ? `call ${x}` : ""), steps),
     ...Object.entries(metrics).slice(0, 24).map((metric) => chart(metric[0], "", seconds, [metric])),
     chart("CPU", "cores", seconds, byTask(cpu_cores)),
     chart("Memory", "MB", seconds, byTask(rss_mb)),

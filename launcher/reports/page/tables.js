@@ -4,7 +4,9 @@ function matrix(grid) {
   const roomy = receivers.length <= 6, rowHeight = Math.max(5, Math.min(34, 360 / senders.length));
   const most = data.transfers.reduce((bytes, row) => Math.max(bytes, row.bytes_per_step), 1);
   grid.style.gridTemplate = `20px repeat(${senders.length}, ${rowHeight}px) / auto repeat(${receivers.length}, 1fr)`;
-  grid.style.gap = roomy && rowHeight > 12 ? "2px" : "0";
+  const labelled = roomy && rowHeight > 12;
+  if (!labelled) byId("matrix-note").append(most > 1 ? `; the strongest is ${size(most)}` : "; no bytes were seen");
+  grid.style.gap = labelled ? "2px" : "0";
   const cell = (row, column, attributes, text) => {
     const element = add(grid, "div", attributes, text);
     element.style.gridArea = `${row + 2} / ${column + 2}`;
@@ -25,7 +27,7 @@ function matrix(grid) {
     const label = row.bytes_per_step === null ? "?" : size(row.bytes_per_step);
     const element = cell(senders.indexOf(row.source), receivers.indexOf(row.destination), {
       class: "flow", style: `background: color-mix(in srgb, var(--transfer) ${strength}%, var(--card))`,
-    }, roomy && rowHeight > 12 ? label : "");
+    }, labelled ? label : "");
     explain(element, () => `${shortName(row.source)} to ${shortName(row.destination)}: ${size(row.bytes_per_step)} in `
       + `${duration(row.ms_per_step * 1000)}\n${row.count_per_step} tensors; the largest is ${row.largest}`);
   }

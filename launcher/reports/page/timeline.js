@@ -79,7 +79,9 @@ function timeline(canvas) {
     const fits = Math.floor((length - 8) / 7), label = call.names[name];
     if (fits > 3 && !crowded) {
       pen.fillStyle = "#fff";
-      const fitting = [label, call.names[type]].find((text) => text.length <= fits) || `${call.names[type].slice(0, fits - 1)}…`;
+      // The type of a call says nothing of its work; the scope that it is in does.
+      const brief = (/PartitionedCall$|^XlaLaunch$/.test(call.names[type]) && label.split("/").at(-2)) || call.names[type];
+      const fitting = [label, brief].find((text) => text.length <= fits) || `${brief.slice(0, fits - 1)}…`;
       pen.fillText(fitting, begins + 4, top + ROW / 2, length - 8);
     }
     targets.push({
