@@ -12,6 +12,7 @@ from measure import HERE, IMPORT, LAUNCH, Command, median_seconds, scratch, spec
 
 LOOP, MILLION = HERE / "workloads" / "step_loop.py", HERE / "workloads" / "million_steps.py"
 TURNS, STEPS_A_TURN = 100, 100
+COPIES = 3  # Two copies of one command differ by a few percent, as much as the target allows.
 
 
 class Loop:
@@ -53,23 +54,27 @@ class Loop:
 
 def compare_loops(kind: str) -> None:
     two = spec("two", "cluster: {local: 2}")
-    loops = {
-        "launch": Loop([LAUNCH, two, LOOP, kind]),
-        "no launcher": Loop([sys.executable, HERE / "by_hand.py", "local", "2", LOOP, kind]),
+    commands: dict[str, Command] = {
+        "launch": [LAUNCH, two, LOOP, kind],
+        "no launcher": [sys.executable, HERE / "by_hand.py", "local", "2", LOOP, kind],
         # launch also sets the tasks' threads, which could hide what tracing costs.
-        "--trace off": Loop([LAUNCH, "--trace=off", two, LOOP, kind]),
+        "--trace off": [LAUNCH, "--trace=off", two, LOOP, kind],
     }
-    dice = random.Random(0)
+    copies = {name: [Loop(command) for _ in range(COPIES)] for name, command in commands.items()}
+    loops, dice = [loop for same in copies.values() for loop in same], random.Random(0)
     try:
         for _ in range(TURNS):
-            for loop in dice.sample(list(loops.values()), len(loops)):
+            for loop in dice.sample(loops, len(loops)):
                 loop.take_turn()
     finally:
-        for loop in loops.values():
+        for loop in loops:
             loop.end()
-    step_ms = {name: statistics.mean(loop.turns_ms) / STEPS_A_TURN for name, loop in loops.items()}
-    print(f"{kind}:", ", ".join(f"{name} {ms:.3f} ms" for name, ms in step_ms.items()))
-    for peer in list(loops)[1:]:
+    step_ms = {}
+    for name, same in copies.items():
+        means = [statistics.mean(loop.turns_ms) / STEPS_A_TURN for loop in same]
+        print(f"{kind}, {name}:", ", ".join(f"{ms:.3f}" for ms in means), "ms")
+        step_ms[name] = statistics.mean(means)
+    for peer in list(commands)[1:]:
         verdict(f"{kind} loop: launch / {peer}", step_ms["launch"] / step_ms[peer], at_most=1.03)
 
 
