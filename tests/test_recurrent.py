@@ -227,6 +227,34 @@ def test_only_activations_cross_between_tasks_and_the_tasks_overlap(work, mode):
     )
 
 
+def test_plain_eager_code_gives_the_same_results_on_other_tasks_as_here(work):
+    job = """
+        import json, os
+        import numpy as np
+        import tensorflow as tf
+        import launcher
+        from launcher import recurrent
+
+        cluster = json.loads(os.environ["TF_CONFIG"])["cluster"]
+        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(cluster))
+        x, ids = tf.random.normal([9, 2, 256]), [[3, 4, 0], [5, 3, 4]]
+
+        def results(first, second):
+            lstm = recurrent.LSTM(256, [256, 4], [first, second], chunks=2, seed=0)
+            leaky = recurrent.LeakyState(4, 3, first, seed=0)
+            model = recurrent.Seq2Seq(6, 4, first, second, seed=0)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(leaky(lstm(x)[0][:, 0])) + model.loss(ids, ids)
+            variables = [each for part in (lstm, leaky, model) for each in part.trainable_variables]
+            gradients = map(tf.convert_to_tensor, tape.gradient(loss, variables))
+            return [loss, *gradients, model.greedy(ids, 3), *model.beam(ids, 2, 3)]
+
+        for there, here in zip(results(*launcher.devices()), results(None, None), strict=True):
+            np.testing.assert_allclose(there, here, atol=1e-5)
+    """
+    work.launch("cluster: {local: 2}", job).ends()
+
+
 @settings(max_examples=25)
 @given(
     st.lists(st.integers(0, 20), min_size=1, max_size=3), st.sampled_from([0, 0.5, 0.9, 1, -0.5, [0.1, 0.99]])

@@ -65,6 +65,13 @@ def unwatched(tensors: Any) -> Any:
     return tf.nest.map_structure(lambda each: None if each is None else tf.stop_gradient(each), tensors)
 
 
+def compiled(function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
+    """By XLA. Eager code can run it on another task only from within a plain tf.function."""
+    inner = tf.function(function, signature, autograph=False, jit_compile=True)
+    outer = tf.function(lambda *arguments: inner(*arguments), signature, autograph=False)
+    return lambda *arguments: (outer if tf.executing_eagerly() else inner)(*arguments)
+
+
 def variable(device: Device, name: str, value: Callable[[], Tensor], trainable: bool = True) -> Tensor:
     with on(device):
         return tf.Variable(value, trainable=trainable, name=name)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from launcher.recurrent.placement import Tensor
+from launcher.recurrent.placement import Tensor, compiled
 
 _LARGE = 200_000  # weights
 _FEW_ROWS = 64
@@ -55,17 +55,15 @@ class LoopMatrix(NamedTuple):
 def _by_xla(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
     """Level with oneDNN's kernel, and twice as fast as the one that TensorFlow uses on CPUs without it."""
     return tf.ensure_shape(
-        _compiled(a.dtype, transpose_b)(a, b), [a.shape[0], b.shape[0 if transpose_b else 1]]
+        _matmul(a.dtype, transpose_b)(a, b), [a.shape[0], b.shape[0 if transpose_b else 1]]
     )
 
 
 @functools.cache
-def _compiled(dtype: Any, transpose_b: bool) -> Any:
+def _matmul(dtype: Any, transpose_b: bool) -> Any:
     """One trace for all shapes, or TensorFlow would warn the user of retracing."""
     signature = [tf.TensorSpec([None, None], dtype)] * 2
-    return tf.function(
-        lambda a, b: tf.matmul(a, b, transpose_b=transpose_b), signature, autograph=False, jit_compile=True
-    )
+    return compiled(lambda a, b: tf.matmul(a, b, transpose_b=transpose_b), signature)
 
 
 def _turned(matrix: Tensor, rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from launcher.recurrent.cells import Cell, Tensors
-from launcher.recurrent.placement import Tensor
+from launcher.recurrent.placement import Tensor, compiled
 from launcher.recurrent.products import LoopMatrix, for_each_step, weight_gradient
 
 
@@ -16,7 +16,6 @@ class Scans:
 
     def __init__(self, cell: Cell, reverse: bool) -> None:
         self._cell, self._reverse = cell, reverse
-        compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
         self._compiled_recurrence = compiled(self._recurrence)
         self.forward_as_one_op = compiled(self.forward)
         self.backward = compiled(self._backward)
