@@ -103,7 +103,8 @@ class GRUResetBefore:
     states = 1
 
     def step(self, projected: Tensor, state: Tensors, recurrent: Tensors) -> tuple[Tensors, Tensor]:
-        (h,), (matrix,), (gates, candidate) = state, recurrent, self._columns(state[0])
+        (h,), (matrix,) = state, recurrent
+        gates, candidate = _gru_columns(h)
         z, r = tf.split(tf.sigmoid(projected[:, gates] + matrix.forward(h, gates)), 2, 1)
         n = tf.tanh(projected[:, candidate] + matrix.forward(r * h, candidate))
         return (z * h + (1 - z) * n,), tf.concat([z, r, n], 1)
@@ -112,7 +113,8 @@ class GRUResetBefore:
         return before[0], saved
 
     def step_back(self, d_state: Tensors, factors: Tensors, matrix: LoopMatrix) -> tuple[Tensors, Tensor]:
-        (dh,), (h, saved), (gates, candidate) = d_state, factors, self._columns(d_state[0])
+        (dh,), (h, saved) = d_state, factors
+        gates, candidate = _gru_columns(h)
         z, r, n = tf.split(saved, 3, 1)
         dz, dn = _blend_gradients(dh, h, z, n)
         d_reset = matrix.backward(dn, candidate)
@@ -120,13 +122,16 @@ class GRUResetBefore:
         return (dh * z + d_reset * r + matrix.backward(d_gates, gates),), tf.concat([d_gates, dn], 1)
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
-        r, (gates, candidate) = tf.split(saved, 3, 1)[1], self._columns(h)
+        r = tf.split(saved, 3, 1)[1]
+        gates, candidate = _gru_columns(h)
         parts = (h, d_projected[:, gates]), (r * h, d_projected[:, candidate])
         return [tf.concat([weight_gradient(rows, d_rows) for rows, d_rows in parts], 1)]
 
-    def _columns(self, h: Tensor) -> tuple[slice, slice]:
-        """Those of z and r, and those of n."""
-        return slice(2 * h.shape[1]), slice(2 * h.shape[1], None)
+
+def _gru_columns(h: Tensor) -> tuple[slice, slice]:
+    """Those of z and r, and those of n."""
+    edge = 2 * h.shape[1]
+    return slice(edge), slice(edge, None)
 
 
 def _blend_gradients(dh: Tensor, h: Tensor, z: Tensor, n: Tensor) -> Tensors:

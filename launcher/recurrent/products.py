@@ -29,9 +29,10 @@ def weight_gradient(rows: Tensor, d_rows: Tensor) -> Tensor:
 
 
 class LoopMatrix(NamedTuple):
-    """A matrix that a compiled loop uses at every step, with its transpose made beforehand.
+    """A matrix that a compiled loop uses at every step.
 
-    Without the transpose it can only go forward, and needs no compiler.
+    Its transpose is made once, since a matmul that transposes is slower at every step. Without the transpose
+    it can only go forward, and needs no compiler.
     """
 
     values: Tensor
@@ -40,6 +41,7 @@ class LoopMatrix(NamedTuple):
     def forward(self, rows: Tensor, columns: slice = _ALL) -> Tensor:
         if self.transposed is not None and self._goes_first(rows):
             return _turned(self.transposed[columns], rows)
+        # Outside XLA, even a slice of everything is an op.
         return rows @ (self.values if columns == _ALL else self.values[:, columns])
 
     def backward(self, d_rows: Tensor, columns: slice = _ALL) -> Tensor:

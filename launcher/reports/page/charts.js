@@ -20,6 +20,7 @@ function chart(title, unit, axis, named) {
   const x0 = bound(Math.min, "x"), x1 = Math.max(bound(Math.max, "x"), x0 + 1e-3);
   const y0 = Math.min(0, bound(Math.min, "y")), top = Math.max(0, bound(Math.max, "y"));
   const y1 = top > y0 ? top + (top - y0) * 0.05 : 1, LEFT = 46, HEIGHT = 170;
+  const isOnePoint = x1 - x0 <= 0.01, mostTicks = isOnePoint ? 1 : Math.max(2, x1 - x0);
   let width;
   const px = (x) => LEFT + (x - x0) / (x1 - x0) * (width - LEFT - 24);
   const py = (y) => 6 + (y1 - y) / (y1 - y0) * (HEIGHT - 28);
@@ -39,7 +40,7 @@ function chart(title, unit, axis, named) {
       const label = Math.abs(y) >= 1e5 || (y && Math.abs(y) < 1e-3) ? y.toExponential() : y;
       add(svg, "text", { x: LEFT - 6, y: py(y) + 4, "text-anchor": "end" }, label);
     }
-    for (const x of ticks(x0, x1, Math.max(1, Math.min(width / 90, x1 - x0 > 0.01 ? Math.max(2, x1 - x0) : 1)))) {
+    for (const x of ticks(x0, x1, Math.max(1, Math.min(width / 90, mostTicks)))) {
       add(svg, "text", { x: px(x), y: HEIGHT - 4, "text-anchor": "middle" }, axis(x));
     }
     series.forEach(([, points], index) => add(svg, "path", {
