@@ -17,6 +17,7 @@ _OPTIONS = [
 ]
 _DEVICE = re.compile(rb"/job:(\w+)/replica:\d+/task:(\d+)/")
 _GONE_AFTER_S = 1
+_LAST_ANSWER_S = 1.5
 
 
 class Server:
@@ -48,8 +49,13 @@ class Server:
 
 
 def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) -> None:
-    """Report one server ready, then return only once it is lost."""
+    """Report one server ready, then return only once it is lost. With `once`, ask a single time."""
     server = Server(probe.address)
+    gone = f"went away: nothing answers at {probe.address} any more"
+    if probe.once:
+        if server.ping(_LAST_ANSWER_S) != grpc.StatusCode.UNIMPLEMENTED:
+            send(Lost(gone, task=probe.task))
+        return
     while (name := server.identify(timeout=10)) is None:
         time.sleep(0.1)
     if name != probe.task:
@@ -69,7 +75,7 @@ def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) 
         was_refused = bool(silent_s) and (was_refused or status == grpc.StatusCode.UNAVAILABLE)
         # Nobody sees an attached server exit, so a closed port has to stand for that.
         if probe.attached and was_refused and silent_s >= _GONE_AFTER_S:
-            reason = f"went away: nothing answers at {probe.address} any more"
+            reason = gone
         elif silent_s >= freeze_timeout:
             reason = f"froze or was cut off: no answer at {probe.address} for {freeze_timeout:g} s"
         else:

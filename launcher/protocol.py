@@ -65,6 +65,7 @@ class Start(Message):
 class Probe(Message):
     address: str
     attached: bool
+    once: bool = False  # The run is ending, so there is no time to tell a frozen server from a lost one.
 
 
 class Signal(Message):

@@ -38,6 +38,16 @@ def test_jobs_run_on_servers_that_stay_up_whoever_started_them(work):
     assert any(f"{address} is /job:local/task:{at}" in swapped.stderr for at, address in enumerate(addresses))
 
     run = work.launch(spec, ENDLESS).until("running")
+    run.process.send_signal(signal.SIGTERM)
+    assert run.ends(143).report["failure"] is None
+
+    run = work.launch(spec, ENDLESS).until("running")
+    plain.process.send_signal(signal.SIGSTOP)
+    run.process.send_signal(signal.SIGTERM)
+    assert run.ends(69).report["failure"]["task"] == "/job:local/task:1"
+    plain.process.send_signal(signal.SIGCONT)
+
+    run = work.launch(spec, ENDLESS).until("running")
     plain.process.kill()
     assert run.ends(69, within=6).report["failure"]["task"] == "/job:local/task:1"
     ours.process.send_signal(signal.SIGTERM)

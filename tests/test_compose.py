@@ -61,9 +61,17 @@ def test_the_jobs_exit_code_is_returned_and_it_is_not_root(project):
     project.start(UP, env={"JOB": "jobs/mine.py 7"}).ends(7, within=550)
 
 
-def test_the_lstm_trains_and_a_killed_container_is_named(project):
+@pytest.mark.parametrize("silently", [False, True])
+def test_the_lstm_trains_and_a_killed_container_is_named(project, silently):
     run = project.start(UP, env={"JOB": "jobs/char_lstm.py --steps 100000"})
-    wait_for((project.path / "runs" / "latest" / "char_lstm.npz").exists, 550)
+    checkpoint = project.path / "runs" / "latest" / "char_lstm.npz"
+    wait_for(checkpoint.exists, 550)
+    # The first one can follow a single step, which compiles; a second means that training is under way.
+    first = checkpoint.stat().st_mtime_ns
+    wait_for(lambda: checkpoint.stat().st_mtime_ns != first)
+    if silently:  # A dying container's network can go before its connections are reset.
+        name = project.env["COMPOSE_PROJECT_NAME"]
+        project.start(["docker", "network", "disconnect", f"{name}_cluster", f"{name}-task2-1"]).ends()
     project.start(["docker", "compose", "kill", "task2"]).ends()
     assert "/job:local/task:2 went away" in run.ends(69, within=30).stderr
     losses = [value for _, value in report(project)["charts"]["metrics"]["loss"]]

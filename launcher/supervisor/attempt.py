@@ -116,6 +116,8 @@ class Attempt:
     def _find_lost_server(self) -> None:
         """Compose stops us as soon as any container dies, sooner than a probe can tell that one has."""
         loop = self._loop
+        for member in self._roster.where(lambda each: each.task.run == "attached"):
+            loop.probe(member, once=True)
 
         def lost() -> list[Fault]:
             return [each for each in loop.faults if each.lost and not self._roster[each.task or ""].is_script]

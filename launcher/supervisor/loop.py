@@ -54,11 +54,11 @@ class Loop:
     def _is_attached(self, task: str | None) -> bool:
         return any(name == task and each.task.run == "attached" for name, each in self.roster.items())
 
-    def probe(self, member: Member) -> None:
+    def probe(self, member: Member, once: bool = False) -> None:
         """From the lead's host, which has to reach every server anyway. Ours may be outside the network."""
         leads = self.roster.where(lambda each: each.task.lead) or [member]
         attached = member.task.run == "attached"
-        leads[0].link.send(protocol.Probe(str(member.address), attached, task=member.task.name))
+        leads[0].link.send(protocol.Probe(str(member.address), attached, once, task=member.task.name))
 
     def _handle(self, link: Link | None, message: Message) -> None:
         if isinstance(message, Notice):
