@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.embedded import Cluster, cluster
     from launcher.errors import LaunchError
-    from launcher.job.api import devices, record, session, span
+    from launcher.task.api import devices, record, session, span
 
 __version__ = "0.1.0"
 __all__ = ["Cluster", "LaunchError", "cluster", "devices", "record", "session", "span"]
@@ -18,6 +18,6 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: the command and the agents share this package and must start at once.
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"launcher.{_HOMES.get(name, 'job.api')}"), name)
+    value = getattr(importlib.import_module(f"launcher.{_HOMES.get(name, 'task.api')}"), name)
     globals()[name] = value
     return value

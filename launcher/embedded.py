@@ -13,12 +13,12 @@ from typing import Any
 from launcher import plan
 from launcher import spec as specs
 from launcher.errors import LaunchError
-from launcher.job.api import devices_of, session_at
-from launcher.job.orders import GRPC_OPTIONS, with_grpc_options
 from launcher.supervisor.attempt import Outcome
 from launcher.supervisor.context import Context, Request
 from launcher.supervisor.roster import Roster
 from launcher.supervisor.run import run
+from launcher.task.api import devices_of, session_at
+from launcher.task.orders import GRPC_OPTIONS, with_grpc_options
 
 
 class Cluster:

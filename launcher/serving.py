@@ -18,8 +18,8 @@ from launcher.text import short_name, suggestion
 def serve_forever(spec: Spec, name: str) -> None:
     from launcher.agent.main import hello
     from launcher.agent.ports import Reservations
-    from launcher.job import server
-    from launcher.job.orders import with_grpc_options
+    from launcher.task import server
+    from launcher.task.orders import with_grpc_options
 
     # Set first: as process 1 of a container, we would otherwise ignore them.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -205,7 +205,7 @@ def test_a_silent_job_gets_a_notice_with_stacks_and_goes_on(work):
     run = work.launch("cluster: {worker: 2}\nstall_notice: 1", job).until("in wait_for_godot")
     work.write("go", "")
     assert "worker:0, worker:1" in run.ends().stderr
-    assert "launcher/job" not in run.stderr
+    assert "launcher/task" not in run.stderr
 
 
 def test_restarts_run_out(work):

@@ -14,11 +14,11 @@ from pathlib import Path
 import msgspec
 
 from launcher.agent.forking import way_to_start
-from launcher.job.orders import Descriptors, Orders, with_grpc_options
 from launcher.protocol import Process, Start, Stream
+from launcher.task.orders import Descriptors, Orders, with_grpc_options
 
 # Not `-m`: the working directory must not shadow a module. The script's own folder is added later.
-_BOOT = "import sys; sys.path[:] = filter(None, sys.path); from launcher.job.start import main; main()"
+_BOOT = "import sys; sys.path[:] = filter(None, sys.path); from launcher.task.start import main; main()"
 _NOT_INHERITED = ("TF_CONFIG", "LAUNCH_TARGET")
 
 

@@ -23,7 +23,7 @@ from launcher.agent.relay import InputRelay, OutputRelay
 from launcher.agent.stage import Stage
 from launcher.errors import LaunchError
 from launcher.events import Exited, Message, Started
-from launcher.job.orders import STACK_SIGNAL
+from launcher.task.orders import STACK_SIGNAL
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _REPORTED_ENV = (

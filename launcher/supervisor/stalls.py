@@ -17,7 +17,7 @@ from launcher.text import duration, listing, short_name
 _SUSPECT_AFTER_S = 5
 _STACKS_TAKE_S = 1
 _OUR_FRAME = re.compile(
-    rf'^  File "(<string>|.*/{Path(launcher.__file__).parent.name}/job/\w+\.py)".*\n?', re.M
+    rf'^  File "(<string>|.*/{Path(launcher.__file__).parent.name}/task/[\w/]+\.py)".*\n?', re.M
 )
 
 

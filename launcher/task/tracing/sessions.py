@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.events import Interval, Notice, TraceMode
-from launcher.job import step_stats
-from launcher.job.channel import Channel
-from launcher.job.patching import Function, around
-from launcher.job.sampling import OP_BUDGET, Schedule
-from launcher.job.steps import OTHERS, Recorder, Step
+from launcher.task.channel import Channel
+from launcher.task.hooks import Function, around
+from launcher.task.tracing import step_stats
+from launcher.task.tracing.sampling import OP_BUDGET, Schedule
+from launcher.task.tracing.steps import OTHERS, Recorder, Step
 from launcher.text import listing
 
 # The first call warms up and is traced only in case there is no other. Large graphs get one more, not four.

@@ -9,10 +9,10 @@ import warnings
 import msgspec
 
 from launcher.events import Started
-from launcher.job import script, server
-from launcher.job.channel import Channel
-from launcher.job.orders import Orders
 from launcher.protocol import encode, write_all
+from launcher.task import script, server
+from launcher.task.channel import Channel
+from launcher.task.orders import Orders
 
 
 def main() -> None:

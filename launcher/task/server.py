@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from launcher import listeners
-from launcher.job.channel import Channel
-from launcher.job.profiler import Profiler
 from launcher.protocol import Process, Serving, Start
+from launcher.task import hooks
+from launcher.task.channel import Channel
+from launcher.task.tracing.profiler import Profiler
 
 
 def skip_keras() -> None:
@@ -35,6 +36,6 @@ def run(order: Start, process: Process, channel: Channel) -> None:
     if order.outlast_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _server = start(order.cluster, process.job, process.index, order.closed)
-    Profiler(channel)
+    hooks.install_optional(channel, "eager steps are not traced", Profiler(channel).install)
     channel.send(Serving())
     channel.listen()

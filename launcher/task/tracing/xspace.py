@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from launcher.events import Op, Profile, Transfer
-from launcher.job.sampling import MAX_OPS
-from launcher.job.step_stats import op_type, task_of
+from launcher.task.tracing.sampling import MAX_OPS
+from launcher.task.tracing.step_stats import op_type, task_of
 
 _OP = re.compile(r"([^\s:]+):(\w+)")
 _COMPILED_FUNCTION = re.compile(r"(__inference_(\S+)_\d+):\1")
@@ -19,13 +19,15 @@ _RUNS_XLA = "CpuExecutable::ExecuteAsyncOnStream"
 _MARKERS = _ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB, _RUNS_XLA
 
 
-def to_profile(data: bytes, window: int, task: str) -> Profile:
+def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int) -> Profile:
+    """The two times are ours, for releases such as 2.16, whose profiles don't have their own."""
     from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
     planes = {plane.name: plane for plane in XSpace.FromString(data).planes}
-    times = _stats(planes["Task Environment"], planes["Task Environment"])
-    origin_ns = times["profile_start_time"]
-    profile = Profile(window, origin_ns // 1000, times["profile_stop_time"] // 1000, [], [], [], [], {}, {})
+    if environment := planes.get("Task Environment"):
+        times = _stats(environment, environment)
+        origin_ns, end_ns = times["profile_start_time"], times["profile_stop_time"]
+    profile = Profile(window, origin_ns // 1000, end_ns // 1000, [], [], [], [], {}, {})
     if "/host:CPU" in planes:
         _read_plane(planes["/host:CPU"], origin_ns, task, profile)
     profile.ops.sort(key=lambda op: op.start)

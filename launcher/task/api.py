@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
-from launcher.job import steps
+from launcher.task.tracing import steps
 from launcher.text import suggestion, task_name
 
 

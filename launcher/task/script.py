@@ -16,13 +16,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.job import connections, functions, steps
-from launcher.job.channel import Channel
-from launcher.job.orders import STACK_SIGNAL, Orders
-from launcher.job.profiler import Profiler
-from launcher.job.sessions import SessionTimer
-from launcher.job.windows import Windows
+from launcher import listeners
 from launcher.protocol import Go, Lingering, Process, Raised
+from launcher.task import hooks, imports
+from launcher.task.channel import Channel
+from launcher.task.joining import chief, contexts, servers, sessions
+from launcher.task.orders import STACK_SIGNAL, Orders
+from launcher.task.tracing import functions, scheduled, steps
+from launcher.task.tracing.profiler import Profiler
+from launcher.task.tracing.sessions import SessionTimer
+from launcher.task.tracing.windows import Windows
 from launcher.text import encodable, headline
 
 _OUR_FOLDER = str(Path(__file__).parent)
@@ -37,7 +40,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     tracing = orders.start.trace
     windows = Windows(channel, profiler, tracing if process.lead else "off")
     recorder = steps.active = steps.Recorder(channel, windows)
-    servers: list[Any] = []
+    own_servers: list[Any] = []
     ended_well = False
     faulthandler.register(STACK_SIGNAL, stack_fd)
     channel.listen_in_background()
@@ -46,27 +49,40 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     def finish() -> None:
         recorder.finish()
         # A peer that opens a session after this task's server has gone would wait for it for ever.
-        if ended_well and servers and channel.connected:
+        if ended_well and own_servers and channel.connected:
             go.clear()
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             channel.send(Lingering())
             go.wait()
 
+    def lock() -> None:
+        if orders.start.closed and sys.platform == "linux":
+            listeners.lock()
+
+    def on_joined() -> None:
+        lock()
+        windows.joined()
+
     def with_tensorflow() -> None:
-        SessionTimer(channel, recorder, tracing).install()
-        functions.install(recorder)
-        connections.install(channel, windows, orders.start.closed, servers)
-        profiler.give_way_to_script()
+        servers.install(channel, lock, own_servers)
+        optional: dict[str, Callable[[], None]] = {
+            "Session steps are not timed": SessionTimer(channel, recorder, tracing).install,
+            "tf.function steps are not timed": lambda: functions.install(recorder),
+            "ClusterCoordinator steps are not timed": lambda: scheduled.install(recorder),
+            "eager steps are not traced": profiler.install,
+            "a Session that waits for a server is not noticed": lambda: sessions.install(channel),
+            "a strategy that waits for a task is not noticed": lambda: contexts.install(channel, on_joined),
+            "workers look for their chief only every 30 s": chief.install,
+        }
+        for loss, hook in optional.items():
+            hooks.install_optional(channel, loss, hook)
         windows.allow()
         go.wait()
 
-    if orders.fork:
-        with_tensorflow()
-    else:
-        sys.meta_path.insert(0, _AfterImport("tensorflow", with_tensorflow))
-        if not orders.hold_at_import:
-            go.wait()
+    imports.after("tensorflow", with_tensorflow)
+    if not orders.hold_at_import:
+        go.wait()
     try:
         _execute(orders.start.script, process.args or [], channel)
         ended_well = True
@@ -126,23 +142,3 @@ def _hide_our_frames(error: BaseException) -> None:
         if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
             kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.__traceback__ = kept
-
-
-class _AfterImport:
-    """An import hook that calls back once a module has been imported, and then removes itself."""
-
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback = name, callback
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == self._name else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_call_back(module: types.ModuleType) -> None:
-                execute(module)
-                sys.meta_path.remove(self)
-                self._callback()
-
-            spec.loader.exec_module = execute_and_call_back
-        return spec

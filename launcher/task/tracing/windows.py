@@ -5,10 +5,11 @@ import time
 from typing import Any
 
 from launcher.events import Interval, Profile, TraceMode
-from launcher.job.channel import Channel
-from launcher.job.profiler import LONGEST_WINDOW_S, Profiler
-from launcher.job.sampling import OP_BUDGET, Schedule
 from launcher.protocol import Window, WindowReady
+from launcher.task.channel import Channel
+from launcher.task.tracing import graphs
+from launcher.task.tracing.profiler import LONGEST_WINDOW_S, Profiler
+from launcher.task.tracing.sampling import OP_BUDGET, Schedule
 
 _STEPS_PER_WINDOW = 8
 _ENOUGH_S = 1
@@ -79,14 +80,17 @@ class Windows:
                 if (enough and not self._repeats_under_way) or overlapping:
                     self._channel.safely(self._close)
 
+    def step_abandoned(self, window: int, call: int) -> None:
+        with self._lock:
+            if window == self._open:
+                self._repeats_under_way -= call > 1
+
     def finish(self) -> None:
         self._close()
         self._profiler.close()
 
     def _may_open(self) -> bool:
-        return (
-            self._allowed and self._ops_left > 0 and not self._profiler.gave_way and self._channel.connected
-        )
+        return self._allowed and self._ops_left > 0 and self._profiler.is_usable and self._channel.connected
 
     def _begin(self) -> None:
         with self._lock:
@@ -120,11 +124,9 @@ class Windows:
             self._schedule.traced(2 * own_cost_s + 0.1 * self._repeats_s)
 
     def _annotate(self, profile: Profile) -> None:
-        from launcher.job.functions import describe
-
         profile.intervals = self._intervals
         for function in self._functions.values():
-            describe(function, profile.inputs, profile.sizes)
+            graphs.describe(function, profile.inputs, profile.sizes)
         self._ops_left -= len(profile.inputs)
 
     def _close_if_overdue(self) -> None:

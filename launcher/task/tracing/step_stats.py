@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from launcher.events import Interval, Op, Trace, Transfer
-from launcher.job.sampling import MAX_OPS
+from launcher.task.tracing.sampling import MAX_OPS
 from launcher.text import task_name
 
 _DEVICE = re.compile(r"/job:(\w+)/replica:\d+/task:(\d+)")

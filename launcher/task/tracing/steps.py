@@ -3,12 +3,14 @@
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from typing import Any
 
 from launcher.events import Calls, StepKind, Steps
-from launcher.job.channel import Channel
-from launcher.job.windows import Windows
+from launcher.task.channel import Channel
+from launcher.task.tracing import graphs
+from launcher.task.tracing.windows import Windows
 from launcher.text import encodable
 
 MAX_NAMES = 200
@@ -20,11 +22,12 @@ _LONGEST_INTERVAL_S = 2
 class Step:
     """The calls that share a name."""
 
-    __slots__ = ("calls", "graph", "kind", "name")
+    __slots__ = ("calls", "graphs", "kind", "name")
 
     def __init__(self, name: str, kind: StepKind) -> None:
         self.name, self.kind, self.calls = name, kind, 0
-        self.graph: object = None  # stands for the graphs that its function had after the last call
+        # How many graphs each of its functions had after its last call.
+        self.graphs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Recorder:
@@ -96,10 +99,10 @@ class Recorder:
 class Timed:
     """Times one call of a step, inside a profiler window if one is due."""
 
-    __slots__ = ("_began", "_call", "_function", "_items", "_recorder", "_step", "_window")
+    __slots__ = ("_began", "_call", "_recorder", "_step", "_window", "function", "items")
 
     def __init__(self, recorder: Recorder, step: Step, items: float = 0, function: Any = None) -> None:
-        self._recorder, self._step, self._items, self._function = recorder, step, items, function
+        self._recorder, self._step, self.items, self.function = recorder, step, items, function
 
     def __enter__(self) -> None:
         self._call = self._step.calls = self._step.calls + 1
@@ -108,14 +111,20 @@ class Timed:
 
     def __exit__(self, *error: object) -> None:
         nanoseconds = time.perf_counter_ns() - self._began
-        graphs = getattr(self._function, "_function_cache", None)
-        before, self._step.graph = self._step.graph, graphs and (id(graphs), len(graphs))
-        self._recorder.add(
-            self._step, nanoseconds, self._items, self._call > 1 and before != self._step.graph
-        )
+        grew = False
+        if count := graphs.count(self.function):
+            grew = self._call > 1 and count != self._step.graphs.get(self.function)
+            self._step.graphs[self.function] = count
+        self._recorder.add(self._step, nanoseconds, self.items, grew)
         if self._window:
             windows = self._recorder.windows
-            windows.step_ended(self._window, self._step.name, self._call, nanoseconds, self._function)
+            windows.step_ended(self._window, self._step.name, self._call, nanoseconds, self.function)
+
+    def abandon(self) -> None:
+        """It was no step after all: the data had run out."""
+        self._step.calls -= 1
+        if self._window:
+            self._recorder.windows.step_abandoned(self._window, self._call)
 
 
 active: Recorder | None = None

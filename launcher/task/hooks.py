@@ -1,0 +1,81 @@
+"""Wrapping functions of TensorFlow and Keras, in ways that can be taken back."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from launcher.events import Notice
+from launcher.task.channel import Channel
+
+Function = Callable[..., Any]
+# How a release that has moved or dropped a private name fails a hook while it is installed.
+MISSING = (ImportError, AttributeError)
+
+
+class _Changes(threading.local):
+    undo: contextlib.ExitStack | None = None
+
+
+_changes = _Changes()
+
+
+def need(owner: object, *names: str) -> None:
+    """Fail now, not in the middle of the job, for what a wrapper only uses when it is called."""
+    for name in names:
+        getattr(owner, name)
+
+
+def replace(owner: Any, name: str, value: object) -> None:
+    if _changes.undo and name in vars(owner):
+        _changes.undo.callback(setattr, owner, name, vars(owner)[name])
+    elif _changes.undo:
+        _changes.undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def around(owner: object, name: str) -> Callable[[Function], Function]:
+    """Replace `owner.name` with the decorated function, which gets the original as its first argument."""
+
+    def install(wrapper: Function) -> Function:
+        replace(owner, name, wrapped(getattr(owner, name), wrapper))
+        return wrapper
+
+    return install
+
+
+def wrapped(original: Function, wrapper: Function) -> Function:
+    @functools.wraps(original, updated=("__dict__",) if inspect.isfunction(original) else ())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(call)["autograph_info__"] = None  # Or AutoGraph would rewrite the wrapper as the user's code.
+    return call
+
+
+@contextlib.contextmanager
+def temporary() -> Iterator[contextlib.ExitStack]:
+    """What this thread replaces inside the block is put back after it."""
+    outer = _changes.undo
+    with contextlib.ExitStack() as _changes.undo:
+        try:
+            yield _changes.undo
+        finally:
+            _changes.undo = outer
+
+
+def install(hook: Callable[[], None]) -> None:
+    """All of it, or none."""
+    with temporary() as changes:
+        hook()
+        changes.pop_all()
+
+
+def install_optional(channel: Channel, loss: str, hook: Callable[[], None]) -> None:
+    """For a hook that no result depends on. `loss` tells the user what goes without it."""
+    try:
+        install(hook)
+    except MISSING as error:
+        channel.send(Notice(f"{loss}, because this release lacks something that launch uses: {error}"))

@@ -1,0 +1,42 @@
+"""An eager context's joining a cluster. Needs the `pywrap_tfe` functions that hand it a ServerDef."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from launcher.spec.address import Address
+from launcher.task.channel import Channel
+from launcher.task.hooks import Function, around
+from launcher.task.joining.waiting import waiting_for
+
+
+def install(channel: Channel, on_joined: Callable[[], None]) -> None:
+    from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
+    from tensorflow.python import pywrap_tfe
+
+    @around(pywrap_tfe, "TFE_ContextSetServerDef")
+    @around(pywrap_tfe, "TFE_ContextSetServerDefWithTimeoutAndRetries")
+    @around(pywrap_tfe, "TFE_EnableCollectiveOps")
+    def connect(original: Function, *args: Any) -> None:
+        server = ServerDef.FromString(next(arg for arg in args if isinstance(arg, bytes)))
+        _make_client_reachable(server)
+        args = tuple(server.SerializeToString() if isinstance(arg, bytes) else arg for arg in args)
+        own = server.job_name, server.task_index
+        tasks = [(job.name, *task) for job in server.cluster.job for task in job.tasks.items()]
+        with waiting_for(channel, [address for job, index, address in tasks if (job, index) != own]):
+            original(*args)
+        on_joined()
+
+
+def _make_client_reachable(server: Any) -> None:
+    """connect_to_cluster lists its caller as `localhost`, which tasks on other hosts would dial in vain."""
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        own = next(job.tasks for job in server.cluster.job if job.name == server.job_name == "localhost")
+        peers = (Address.parse(text) for job in server.cluster.job for text in job.tasks.values())
+        peer = next(address for address in peers if not address.is_loopback)
+        family, kind, _, _, destination = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(destination)  # Sends nothing; the kernel only picks our address for that peer.
+            if (address := Address.parse(own[server.task_index])).is_loopback:
+                own[server.task_index] = str(Address(route.getsockname()[0], address.port))

@@ -1,0 +1,32 @@
+"""The servers that a script starts itself."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from launcher.protocol import Serving
+from launcher.task.channel import Channel
+from launcher.task.hooks import Function, around
+
+
+def install(channel: Channel, lock: Callable[[], None], servers: list[Any]) -> None:
+    """Each is locked before it answers anybody, and added to `servers`."""
+    import tensorflow as tf
+
+    @around(tf.distribute.Server, "__init__")
+    def create(original: Function, server: Any, *args: Any, start: bool = True, **kwargs: Any) -> None:
+        if len(args) == 6:  # `start` was passed by position.
+            args, start = args[:-1], args[-1]
+        original(server, *args, start=False, **kwargs)
+        lock()
+        servers.append(server)
+        if start:
+            server.start()
+
+    @around(tf.distribute.Server, "join")
+    def join(original: Function, server: Any) -> None:
+        """TensorFlow's own never returns either, but no signal handler can run during it."""
+        if threading.current_thread() is threading.main_thread():
+            channel.send(Serving())
+        while True:
+            threading.Event().wait(0.5)  # A signal that lands on another thread doesn't wake this one.
