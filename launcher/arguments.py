@@ -6,9 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.errors import InputError
-from launcher.spec import Spec, load
+from launcher.spec import Spec, load, parse
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def is_spec(path: str) -> bool:
+    return path.endswith(_SPEC_SUFFIXES)
+
+
+def workers_and_job(workers: int, command: Sequence[str]) -> Spec:
+    if is_spec(command[0]):
+        raise InputError(
+            f"give either -n or a spec; for {workers} workers, write `worker: {workers}` in {command[0]}"
+        )
+    _check_job(f"-n {workers}", command)
+    return parse(f"cluster: {{worker: {workers}}}\ndata_parallel: true".encode())
 
 
 def spec_and_job(spec_path: Path, command: Sequence[str], commands: Sequence[str]) -> Spec:
@@ -23,13 +36,17 @@ def spec_and_job(spec_path: Path, command: Sequence[str], commands: Sequence[str
     spec = load(spec_path)
     if not command:
         raise InputError(f"the job is missing: launch {spec_path} JOB.py, or launch check {spec_path}")
+    _check_job(str(spec_path), command)
+    return spec
+
+
+def _check_job(before: str, command: Sequence[str]) -> None:
     job = command[0]
     if os.path.basename(job) in ("python", "python3"):
-        raise InputError(f"leave out `{job}`: launch {spec_path} {' '.join(command[1:2]) or 'JOB.py'}")
+        raise InputError(f"leave out `{job}`: launch {before} {' '.join(command[1:2]) or 'JOB.py'}")
     if job.endswith((*_SPEC_SUFFIXES, ".ipynb")):
         raise InputError(f"{job}: the job must be a Python script, such as train.py")
     try:
         open(job, "rb").close()
     except OSError as error:
         raise InputError(f"{job}: cannot read the job: {error.strerror}. Check the path.") from None
-    return spec

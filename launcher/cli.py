@@ -23,6 +23,7 @@ class _Commands(click.Group):
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("launch", "[OPTIONS] SPEC JOB.py [ARGS]...")
+        formatter.write_usage("launch", "[OPTIONS] -n N JOB.py [ARGS]...", prefix="   or: ")
         formatter.write_usage("launch", "COMMAND [ARGS]...", prefix="   or: ")
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -61,6 +62,13 @@ def main() -> None:
 
 
 @main.command(cls=_Run, hidden=True, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n",
+    "--workers",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="In place of SPEC: train a Keras script on N workers on this machine.",
+)
 @click.option("--out", type=_PATH, metavar="DIR", help="The run folder.  [default: runs/<time>-<job>]")
 @click.option(
     "--trace",
@@ -71,20 +79,29 @@ def main() -> None:
 )
 @click.option("-q", "--quiet", is_flag=True, help="Say nothing but warnings and errors.")
 @click.option("-v", "--verbose", is_flag=True, help="Show TensorFlow's own log lines too.")
-@click.argument("spec", type=_PATH)
+@click.argument("spec", type=click.UNPROCESSED)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="JOB.py")
 @click.pass_context
-def run(ctx: click.Context, /, spec: Path, command: tuple[str, ...], **options: Any) -> None:
+def run(ctx: click.Context, /, spec: str, command: tuple[str, ...], **options: Any) -> None:
     """Run JOB.py on the cluster that SPEC describes."""
     from launcher import arguments
 
-    if command and command[0].startswith("-"):  # Options may also stand between SPEC and JOB.py.
+    is_job = options["workers"] and not arguments.is_spec(spec)
+    if (
+        command and command[0].startswith("-") and not is_job
+    ):  # Options may also stand between SPEC and JOB.py.
         before = [
             f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value
         ]
         options = run.make_context("run", [*before, *command], ctx.parent).params
-        command = (str(options.pop("spec")), *options.pop("command"))
-    loaded = arguments.spec_and_job(spec, command, [name for name in main.commands if name != "run"])
+        command = (options.pop("spec"), *options.pop("command"))
+    if workers := options.pop("workers"):
+        command = (spec, *command)
+        loaded = arguments.workers_and_job(workers, command)
+    else:
+        loaded = arguments.spec_and_job(
+            Path(spec), command, [name for name in main.commands if name != "run"]
+        )
 
     from launcher.supervisor.context import Request
     from launcher.supervisor.run import run_in_foreground

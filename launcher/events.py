@@ -11,6 +11,7 @@ from msgspec import Struct, field
 FORMAT = 1
 StepKind = Literal["span", "session", "function"]
 TraceMode = Literal["off", "sample", "all"]
+TrainingWay = Literal["shared", "strategy", "alone", "own loop"]
 Status = Literal["succeeded", "failed", "interrupted"]
 
 
@@ -47,6 +48,7 @@ class RunBegan(Event):
 
 class AttemptBegan(Event):
     tasks: list[Planned]
+    data_parallel: bool = False
 
 
 class PhaseEnded(Event):
@@ -150,6 +152,12 @@ class Profile(Event):
     truncated: bool = False
 
 
+class Training(Event):
+    """How a script trains, among several workers: shared out by us or by its strategy, or by itself."""
+
+    way: TrainingWay
+
+
 class Notice(Event):
     text: str
 
@@ -176,6 +184,7 @@ AnyEvent = (
     | Steps
     | Trace
     | Profile
+    | Training
     | Notice
     | AttemptEnded
     | RunEnded

@@ -12,7 +12,7 @@ from launcher.errors import InputError
 from launcher.protocol import Hello, Process
 from launcher.spec import Address, Job, Spec
 from launcher.spec.address import LOCALHOST
-from launcher.spec.model import BACKGROUND_JOBS, CHIEF_JOBS
+from launcher.spec.model import BACKGROUND_JOBS, CHIEF_JOBS, TRAINING_JOBS
 from launcher.text import task_name
 
 COORDINATOR = "coordinator"
@@ -69,6 +69,8 @@ def _waited_jobs(spec: Spec, scripts: list[str]) -> list[str]:
     open_to_it = [name for name in scripts if spec.cluster[name].wait is not False]
     chiefs = [name for name in open_to_it if name in CHIEF_JOBS]
     by_default = chiefs or [name for name in open_to_it if name not in BACKGROUND_JOBS]
+    if spec.data_parallel:  # A worker may be the one that is writing the model.
+        by_default = [name for name in open_to_it if name in TRAINING_JOBS]
     return [name for name in scripts if spec.cluster[name].wait or name in by_default] or open_to_it
 
 
@@ -96,6 +98,18 @@ def threads(spec: Spec, neighbours: Sequence[Task], cores: int) -> int:
     return max(1, (cores - sum(filter(None, asked))) // max(1, asked.count(None)))
 
 
+def pinned(spec: Spec, neighbours: Sequence[Task], host: Hello) -> dict[str, list[int]]:
+    """Each task's CPUs, one for each of its threads. If they run out, they are dealt out again."""
+    if not (spec.pin and host.cpus):
+        return {}
+    share, turns = threads(spec, neighbours, host.cores), itertools.cycle(host.cpus)
+    return {
+        task.name: list(itertools.islice(turns, min(len(host.cpus), spec.cluster[task.job].threads or share)))
+        for task in neighbours
+        if task.job
+    }
+
+
 def processes(
     spec: Spec,
     planned: Sequence[Task],
@@ -109,6 +123,7 @@ def processes(
     here = [task for task in planned if task.machine == machine and task.run != "attached"]
     share = threads(spec, here, host.cores)
     gpus = _gpus(spec, here, host)
+    cpus = pinned(spec, here, host)
     session_target = target(planned, addresses)
     result = []
     for task in here:
@@ -129,7 +144,9 @@ def processes(
             own |= {"TF_CONFIG": json.dumps({"cluster": jobs, **role}), "LAUNCH_ATTEMPT": str(attempt)}
             own |= {"LAUNCH_TARGET": session_target} if session_target else {}
             args = [*(_fill(text, task, jobs) for text in (*spec.args, *job.args)), *arguments]
-        result.append(Process(task.name, task.job, task.index, task.lead, args, env, own))
+        result.append(
+            Process(task.name, task.job, task.index, task.lead, args, env, own, cpus.get(task.name, []))
+        )
     return result
 
 

@@ -24,6 +24,10 @@ def describe(spec: Spec) -> str:
         )
     lines = [columns(rows), "", f"Backend: {spec.backend}."]
     lines[-1] += f" The run ends with {listing([task.name for task in planned if task.waited], 4)}."
+    if spec.data_parallel:
+        lines.append("Keras's fit, evaluate and predict are shared out among the workers.")
+    if spec.pin:
+        lines.append("Each task is pinned to cores of its own.")
     if spec.expose or spec.backend == "slurm" or any(task.machine != LOCALHOST for task in planned):
         lines.append("The servers' ports are open to the network, and take orders from anybody on it.")
     return "\n".join(lines)

@@ -23,6 +23,7 @@ class Process(Struct):
     args: list[str] | None  # None for a server
     env: dict[str, str]  # set before TensorFlow is imported; processes that agree on it share the import
     own_env: dict[str, str]
+    cpus: list[int] = []  # to pin it to
 
 
 # From the supervisor to an agent.
@@ -60,6 +61,7 @@ class Start(Message):
     outlast_sigterm: bool = False  # for servers, where the scheduler signals every process at once
     terminals: dict[Stream, tuple[int, int]] = {}  # the lead's streams that are terminals: columns, lines
     stdin_fd: int | None = None  # inherited by a local agent; others get Input
+    shared_seed: int | None = None  # with `data_parallel`
 
 
 class Probe(Message):
@@ -122,6 +124,13 @@ class WindowReady(Message):
     open: bool
 
 
+class Post(Message):
+    """From a task: offer a key's value, or with none ask for it. To a task: the first value offered."""
+
+    key: str
+    value: str | None = None
+
+
 class Lock(Message):
     pass
 
@@ -136,6 +145,7 @@ class Hello(Message):
     version: str = ""
     tensorflow: str | None = None
     caller: str | None = None  # our address, as its sshd sees it
+    cpus: list[int] = []  # those that tasks can be pinned to, the threads of one core side by side
 
 
 class Pong(Message):

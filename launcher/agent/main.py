@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import resource
 import selectors
 import signal
@@ -57,7 +58,19 @@ def hello() -> protocol.Hello:
         cores = min(cores, max(1, quota // period))
     env = {name: os.environ[name] for name in _REPORTED_ENV if name in os.environ}
     caller = os.environ.get("SSH_CONNECTION", "").partition(" ")[0] or None
-    return protocol.Hello(socket.gethostname(), cores, env, __version__, versions.tensorflow(), caller)
+    return protocol.Hello(
+        socket.gethostname(), cores, env, __version__, versions.tensorflow(), caller, _cpus()
+    )
+
+
+def _cpus() -> list[int]:
+    def core(cpu: int) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+            return int(re.split("[,-]", siblings)[0])
+        return cpu
+
+    return sorted(sorted(os.sched_getaffinity(0)), key=core) if sys.platform == "linux" else []
 
 
 class Agent:

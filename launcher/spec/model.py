@@ -10,6 +10,7 @@ from launcher.spec.address import LOCALHOST, Address
 MAX_TASKS = 10_000
 JOB_NAME = r"^[A-Za-z][A-Za-z0-9_]*$"
 CHIEF_JOBS = ("chief", "master")
+TRAINING_JOBS = ("chief", "worker")  # those that TensorFlow's collectives span
 BACKGROUND_JOBS = ("ps", "evaluator")
 SCRIPT_JOBS = (*CHIEF_JOBS, "worker", *BACKGROUND_JOBS)
 # What a saved TF_CONFIG holds besides `cluster`. They describe one process, so they are passed over.
@@ -76,6 +77,10 @@ class Spec(_Section, frozen=True):
     ] = "local"
     env: Env = {}
     args: Args = ()
+    data_parallel: Annotated[
+        bool, Meta(description="A Keras script for one machine trains on all workers")
+    ] = False
+    pin: Annotated[bool, Meta(description="Give each task cores of its own")] = False
     restarts: Annotated[int, Meta(ge=0, le=1000, description="Whole-cluster restarts after a lost task")] = 0
     start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120.0
     freeze_timeout: Annotated[Seconds, Meta(description="Seconds that a task may fail to answer")] = 30.0

@@ -11,7 +11,7 @@ from msgspec import inspect as types
 from launcher.errors import InputError
 from launcher.spec.address import LOCALHOST, Address
 from launcher.spec.document import MAX_BYTES, Document, is_null
-from launcher.spec.model import JOB_NAME, MAX_TASKS, SCRIPT_JOBS, TF_CONFIG_KEYS, Job, Spec
+from launcher.spec.model import JOB_NAME, MAX_TASKS, SCRIPT_JOBS, TF_CONFIG_KEYS, TRAINING_JOBS, Job, Spec
 from launcher.text import shorten, suggestion
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
@@ -21,7 +21,10 @@ _MAX_TEXT = 100_000  # Linux refuses an argument or a variable of 128 KiB.
 
 def load(path: Path) -> Spec:
     if path.suffix == ".py":
-        raise InputError(f"{path} is a Python file, and the spec comes first: launch SPEC.yaml {path}")
+        raise InputError(
+            f"{path} is a Python file, and the spec comes first: launch SPEC.yaml {path}. "
+            f"For Keras on two workers, no spec is needed: launch -n 2 {path}"
+        )
     try:
         with path.open("rb") as file:
             return parse(file.read(MAX_BYTES + 1), str(path))
@@ -47,6 +50,8 @@ class _Reader:
             spec = msgspec.structs.replace(spec, backend="ssh")
         self._check_tasks(spec)
         self._check_jobs(spec)
+        if spec.data_parallel:
+            self._check_workers(spec)
         hosts = {self._address(f"hosts.{name}", name).machine: host for name, host in spec.hosts.items()}
         self._check_hosts(spec)
         return msgspec.structs.replace(spec, hosts=hosts)
@@ -206,6 +211,20 @@ class _Reader:
         scripts = [name for name in spec.cluster if spec.runs_script(name)]
         if scripts and all(spec.cluster[name].wait is False for name in scripts):
             self._refuse(f"cluster.{scripts[0]}.wait", "the run must wait for some script; remove this")
+
+    def _check_workers(self, spec: Spec) -> None:
+        for name, job in spec.cluster.items():
+            key = f"cluster.{name}"
+            if name not in (*TRAINING_JOBS, "evaluator"):
+                self._refuse(
+                    key, "`data_parallel` trains on `worker` and `chief` alone; rename or remove this job"
+                )
+            if not spec.runs_script(name):
+                self._refuse(key, "with `data_parallel`, each worker runs the script; use `run: script`")
+            if name == "chief" and len(job.addresses) > 1:
+                self._refuse(key, "there can be one chief; put the other tasks under `worker`")
+        if not set(spec.cluster) & set(TRAINING_JOBS):
+            self._refuse("data_parallel", "there is nobody to train; add a job such as `worker: 2`")
 
     def _check_hosts(self, spec: Spec) -> None:
         machines = {address.machine for _, _, address in self._tasks(spec)} | {LOCALHOST}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher import backends, protocol
-from launcher.events import Event, Message, Notice, TraceMode
+from launcher.events import Event, Message, Notice, TraceMode, Training
 from launcher.run_folder import LOG_LIMIT, Appender, RunFolder
 from launcher.spec import Spec
 from launcher.supervisor.console import Console
@@ -37,6 +37,7 @@ class Context:
         self.request, self.spec = request, request.spec
         self.began = time.time()
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        self.seed = int.from_bytes(os.urandom(3))  # One for all attempts, so that they split data alike.
         self.folder = RunFolder.create(request.out, Path(request.script).stem or "cluster")
         self.console = Console(request.quiet, request.verbose)
         self.backend = backends.for_spec(request.spec)
@@ -48,15 +49,26 @@ class Context:
         self.dismissed = False  # the program that holds the cluster is done with it
         self._signalled = float("inf")
         self._event_log = Appender(self.folder.event_log, self.console.warn)
+        self._warned: set[str] = set()
         self._logs: dict[str, Appender] = {}
 
     def record(self, event: Event) -> None:
         self.ledger.add(event)
         self._event_log.write(protocol.encode(event))
+        if isinstance(event, Training):
+            self.warn_once(*self.ledger.training.warnings())
+
+    def warn_once(self, *texts: str) -> None:
+        for text in texts:
+            if text not in self._warned:
+                self._warned.add(text)
+                self.console.warn(text)
 
     def notice(self, text: str) -> None:
-        self.record(Notice(text))
-        self.console.warn(text)
+        """Once, however many tasks have the same thing to say."""
+        if text not in self._warned:
+            self.record(Notice(text))
+            self.warn_once(text)
 
     def log(self, task: str) -> Appender:
         if task not in self._logs:

@@ -11,7 +11,7 @@ from launcher.supervisor import blame, live
 from launcher.supervisor.blame import Fault
 from launcher.supervisor.context import Context
 from launcher.supervisor.links import Closed, Link
-from launcher.supervisor.relays import WindowRelay
+from launcher.supervisor.relays import Board, WindowRelay
 from launcher.supervisor.roster import Member, Roster
 from launcher.supervisor.stalls import StallWatch
 
@@ -26,6 +26,7 @@ class Loop:
         self.roster = Roster()
         self.faults: list[Fault] = []
         self.windows = WindowRelay(self.roster)
+        self.board = Board()
         self.stalls = StallWatch(context.spec, self.roster, context.notice)
         self.phase = "starting"
         self.blaming = True  # until we end tasks ourselves
@@ -111,6 +112,8 @@ class Loop:
                 self.windows.ask(
                     message, lead_alone=message.open and self.context.ledger.recordings.room <= 0
                 )
+            case protocol.Post():
+                self.board.take(member, message)
             case protocol.WindowReady():
                 self.windows.answered(message)
             case protocol.Refused():

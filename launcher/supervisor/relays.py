@@ -1,10 +1,10 @@
-"""What the supervisor passes on for the lead: profiler windows, and stdin when it is on another host."""
+"""What the supervisor passes on for tasks: profiler windows, their notes to each other, and stdin."""
 
 import contextlib
 import os
 import threading
 
-from launcher.protocol import Input, Window, WindowReady
+from launcher.protocol import Input, Post, Window, WindowReady
 from launcher.supervisor.roster import Member, Roster
 
 
@@ -42,6 +42,22 @@ class WindowRelay:
         if self.is_settled:
             for lead in self._roster.where(lambda member: member.task.lead):
                 lead.tell(WindowReady(self._window.number, self._window.open))
+
+
+class Board:
+    """The first value that is offered for a key stands. Whoever asks for it earlier gets it then."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+        self._waiting: dict[str, list[Member]] = {}
+
+    def take(self, member: Member, post: Post) -> None:
+        self._waiting.setdefault(post.key, []).append(member)
+        if post.value is not None:
+            self._values.setdefault(post.key, post.value)
+        if post.key in self._values:
+            for each in self._waiting.pop(post.key):
+                each.tell(Post(post.key, self._values[post.key]))
 
 
 class StdinRelay:

@@ -99,8 +99,7 @@ def _report(context: Context) -> None:
 
     report = reports.publish(context.folder, context.ledger, context.console.warn)
     if context.request.script:
-        for warning in report.warnings:
-            context.console.warn(warning)
+        context.warn_once(*report.warnings)
         if not context.console.quiet:
             context.console.show(terminal.summary(report, context.folder.path, stream=2))
         context.console.show(terminal.failure(report, stream=2))

@@ -24,7 +24,6 @@ _OUR_FRAME = re.compile(
 class StallWatch:
     def __init__(self, spec: Spec, roster: Roster, notice: Callable[[str], None]) -> None:
         self._spec, self._roster, self._notice = spec, roster, notice
-        self._warned: set[str] = set()
         self._stacks_due: float | None = None
         self.saw_progress()
 
@@ -66,7 +65,7 @@ class StallWatch:
                     continue
                 if is_late or is_local:
                     return Fault(name, f"cannot join its cluster: there is no server at {text}", now)
-                self._warn_once(f"{name} is still dialling {text}, where the spec has no server")
+                self._notice(f"{name} is still dialling {text}, where the spec has no server")
         # Any task that is absent blocks them all, whichever one was dialled.
         missing = self._roster.where(
             lambda each: (
@@ -80,11 +79,6 @@ class StallWatch:
         if missing and is_late:
             return never_ready(missing, self._spec.start_timeout, f"{name} waits for it to join the cluster")
         return None
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self._notice(text)
 
     def _check_silence(self) -> None:
         now = time.monotonic()

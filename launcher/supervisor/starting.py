@@ -74,7 +74,7 @@ class Starter:
 
     def _record_plan(self) -> None:
         tasks = [Planned(task.name, task.run, task.machine, task.lead) for task in self._planned]
-        self._context.record(AttemptBegan(tasks))
+        self._context.record(AttemptBegan(tasks, self._spec.data_parallel))
 
     def _connect(self) -> None:
         loop, context = self._loop, self._context
@@ -141,6 +141,15 @@ class Starter:
                 member.address = Address(self._context.backend.peer_host(member.task, hosts), port)
         return True
 
+    def _check_pins(self, host: protocol.Hello, processes: list[protocol.Process]) -> None:
+        wanted = sum(len(process.cpus) for process in processes)
+        if not host.cpus:
+            self._context.notice(f"`pin` does nothing on {host.hostname}: only Linux can pin a process")
+        elif wanted > len(host.cpus):
+            self._context.notice(
+                f"`pin` needs {wanted} cores on {host.hostname}, which has {len(host.cpus)}: tasks share some"
+            )
+
     def _spawn(self) -> None:
         loop, context, spec = self._loop, self._context, self._spec
         addresses = {name: member.address for name, member in loop.roster.items() if member.address}
@@ -175,7 +184,10 @@ class Starter:
                 outlast_sigterm=spec.backend == "slurm",
                 terminals=context.console.terminals(),
                 stdin_fd=self._stdin_fd if machine == LOCALHOST else None,
+                shared_seed=context.seed if spec.data_parallel else None,
             )
+            if spec.pin:
+                self._check_pins(link.hello, orders[link].processes)
         for link, order in orders.items():
             link.send(order)
         for member in loop.roster.values():

@@ -46,6 +46,19 @@ def around(owner: object, name: str) -> Callable[[Function], Function]:
     return install
 
 
+def overriders(bases: tuple[type, ...], name: str) -> list[type]:
+    """The classes, from `bases` down, that define a method."""
+
+    def family(parent: type) -> Iterator[type]:
+        yield parent
+        children: list[type] = parent.__subclasses__()
+        for child in children:
+            yield from family(child)
+
+    classes = dict.fromkeys(each for base in bases for each in family(base))
+    return [each for each in classes if name in vars(each) or (each in bases and hasattr(each, name))]
+
+
 def wrapped(original: Function, wrapper: Function) -> Function:
     @functools.wraps(original, updated=("__dict__",) if inspect.isfunction(original) else ())
     def call(*args: Any, **kwargs: Any) -> Any:

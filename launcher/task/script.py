@@ -18,7 +18,7 @@ from typing import Any
 
 from launcher import listeners
 from launcher.protocol import Go, Lingering, Process, Raised
-from launcher.task import hooks, imports
+from launcher.task import hooks, imports, keras
 from launcher.task.channel import Channel
 from launcher.task.joining import chief, contexts, servers, sessions
 from launcher.task.orders import STACK_SIGNAL, Orders
@@ -26,6 +26,8 @@ from launcher.task.tracing import functions, scheduled, steps
 from launcher.task.tracing.profiler import Profiler
 from launcher.task.tracing.sessions import SessionTimer
 from launcher.task.tracing.windows import Windows
+from launcher.task.workers import implicit, own_loops
+from launcher.task.workers.membership import Membership
 from launcher.text import encodable, headline
 
 _OUR_FOLDER = str(Path(__file__).parent)
@@ -41,7 +43,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     windows = Windows(channel, profiler, tracing if process.lead else "off")
     recorder = steps.active = steps.Recorder(channel, windows)
     own_servers: list[Any] = []
-    ended_well = False
+    membership = Membership(channel, orders.start.shared_seed)
+    ended_well = is_awaited = False
     faulthandler.register(STACK_SIGNAL, stack_fd)
     channel.listen_in_background()
 
@@ -49,12 +52,13 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     def finish() -> None:
         recorder.finish()
         # A peer that opens a session after this task's server has gone would wait for it for ever.
-        if ended_well and own_servers and channel.connected:
+        if ended_well and (own_servers or is_awaited) and channel.connected:
             go.clear()
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             channel.send(Lingering())
             go.wait()
+            membership.finish_leaving()
 
     def lock() -> None:
         if orders.start.closed and sys.platform == "linux":
@@ -75,12 +79,19 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             "a strategy that waits for a task is not noticed": lambda: contexts.install(channel, on_joined),
             "workers look for their chief only every 30 s": chief.install,
         }
+        if membership.is_data_parallel:
+            optional["unseeded datasets are sent by the lead"] = membership.share_dataset_seeds
+            optional["a loop that is not shared out is not noticed"] = lambda: own_loops.install(membership)
+            implicit.install_or_refuse(membership, own_servers)
+        if membership.role.has_peers:
+            membership.install()
         for loss, hook in optional.items():
             hooks.install_optional(channel, loss, hook)
         windows.allow()
         go.wait()
 
     imports.after("tensorflow", with_tensorflow)
+    keras.install_on_import(recorder, membership)
     if not orders.hold_at_import:
         go.wait()
     try:
@@ -89,6 +100,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     except SystemExit as stop:
         ended_well = not stop.code
         raise
+    finally:
+        is_awaited = ended_well and membership.begin_leaving()
 
 
 def _execute(script: str, args: list[str], channel: Channel) -> None:

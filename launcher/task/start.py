@@ -74,6 +74,8 @@ def _become(orders: Orders, index: int) -> None:
             else:
                 os.close(fd)
     os.environ.update(process.own_env)
+    if process.cpus and sys.platform == "linux":
+        os.sched_setaffinity(0, process.cpus)  # No other thread has started yet.
     channel = Channel(own.channel, process.task)
     if process.args is None:
         server.run(orders.start, process, channel)

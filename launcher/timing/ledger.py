@@ -10,6 +10,7 @@ from launcher.timing.model import AttemptRow, Phase
 from launcher.timing.recordings import MOST_OPS, Recordings
 from launcher.timing.series import Thinned
 from launcher.timing.steps import StepBook
+from launcher.timing.training import TrainingBook
 
 _MOST_NOTICES = 100
 
@@ -35,6 +36,7 @@ class Ledger:
         self.attempts: list[AttemptRow] = []
         self.tasks: dict[str, TaskAccount] = {}
         self.steps = StepBook()
+        self.training = TrainingBook()
         self.metrics: dict[str, Thinned] = {}
         self.clocks: dict[str, events.Clock] = {}
         self.notices: list[str] = []
@@ -63,6 +65,8 @@ class Ledger:
             case events.PhaseEnded():
                 before_s = attempt.began_s + sum(phase.seconds for phase in attempt.phases)
                 attempt.phases.append(Phase(event.name, round(elapsed_s - before_s, 3)))
+            case events.Training():
+                self.training.add(event)
             case events.Joining():
                 self.joined = True
             case events.Clock():
@@ -92,6 +96,7 @@ class Ledger:
     def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
         self.attempts.append(AttemptRow(elapsed_s, 0, [], None))
         self.steps.restart()
+        self.training.plan(event)
         for planned in event.tasks:
             task = self.tasks.setdefault(planned.name, TaskAccount(planned))
             if task.cpu_s is not None:

@@ -22,6 +22,9 @@ class Tally:
         self.recent: deque[tuple[float, int]] = deque(maxlen=_PACE_OVER_BATCHES)
 
     def add(self, calls: Calls, when: float) -> None:
+        self.items += calls.items
+        if not calls.micros:
+            return
         repeats = calls.micros if self.is_warm else calls.micros[1:]
         if not self.count:
             self.first_us = calls.micros[0]
@@ -30,7 +33,6 @@ class Tally:
         self.total_us += sum(calls.micros)
         self.repeats += len(repeats)
         self.repeats_us += sum(repeats)
-        self.items += calls.items
         self.grew += calls.grew
         self.histogram.add(repeats)
         self.means.add(repeats)

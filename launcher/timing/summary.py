@@ -66,6 +66,7 @@ def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
     report.findings = findings.find(report, steps[0] if steps else None)
     if report.status == "succeeded" and _servers_idled(ledger, report, samples):
         report.warnings.append(_NO_WORK)
+    report.warnings += ledger.training.warnings(report.status == "succeeded")
     return report, steps
 
 

@@ -17,6 +17,7 @@ MAX_NAMES = 200
 OTHERS = "(all further names)"
 _POINTS_PER_BATCH = 100
 _LONGEST_INTERVAL_S = 2
+_NO_CALL = -1
 
 
 class Step:
@@ -61,6 +62,10 @@ class Recorder:
         if self._channel.connected:
             self._calls.append((step, nanoseconds, items, grew))
 
+    def add_items(self, step: Step, items: float) -> None:
+        """For calls that have been added already."""
+        self.add(step, _NO_CALL, items)
+
     def record(self, name: str, value: float) -> None:
         if self._channel.connected and (name in self._metrics or len(self._metrics) < MAX_NAMES):
             self._metrics.setdefault(name, deque()).append((time.time(), value))
@@ -83,7 +88,8 @@ class Recorder:
             for _ in range(len(self._calls)):
                 step, nanoseconds, items, grew = self._calls.popleft()
                 row = rows.get(step) or rows.setdefault(step, Calls(step.name, step.kind, []))
-                row.micros.append((nanoseconds + 500) // 1000)
+                if nanoseconds != _NO_CALL:
+                    row.micros.append((nanoseconds + 500) // 1000)
                 row.items += items
                 row.grew += grew
             batch.calls += rows.values()

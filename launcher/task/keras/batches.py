@@ -1,0 +1,62 @@
+"""A batch of any structure: how many rows it has, some of them, and whether two workers have the same."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+
+def as_tensors(batch: Any) -> Any:
+    def convert(value: Any) -> Any:
+        if isinstance(value, tf.distribute.DistributedValues):
+            value = value.values[0]
+        if value is None or isinstance(value, tf.experimental.Optional):  # Keras's stand-in for None
+            return None
+        return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
+
+    return tf.nest.map_structure(convert, batch)
+
+
+def fixed_rows(batch: Any) -> int | None:
+    """None if its tensors don't agree, or in a graph don't say."""
+    counts = {
+        each.shape[0] if each.shape.rank else None for each in tf.nest.flatten(batch) if each is not None
+    }
+    return counts.pop() if len(counts) == 1 else None
+
+
+def rows_of(batch: Any, start: Any, stop: Any) -> Any:
+    def cut(value: Any) -> Any:
+        if isinstance(value, tf.SparseTensor):
+            rest = value.dense_shape[1:]
+            begin, size = ([tf.cast(first, tf.int64)] for first in (start, stop - start))
+            part = tf.sparse.slice(value, tf.concat([begin, rest * 0], 0), tf.concat([size, rest], 0))
+            part.set_shape([None, *value.shape[1:]])
+            return part
+        return None if value is None else value[start:stop]
+
+    return tf.nest.map_structure(cut, batch)
+
+
+def size(batch: Any) -> int:
+    """In elements."""
+    return sum(each.shape.num_elements() for each in _tensors(batch))
+
+
+def fingerprint(values: Any) -> int:
+    """32 bits of the shapes and the contents."""
+    mark = 0
+    for tensor in _tensors(values):
+        mark = zlib.crc32(str(tuple(tensor.shape)).encode(), mark)
+        if tensor.shape.num_elements():
+            rows = tensor if tensor.shape.rank else tf.reshape(tensor, [1])
+            mark = zlib.crc32(tf.raw_ops.Fingerprint(data=rows, method=_METHOD).numpy(), mark)
+    return mark
+
+
+def _tensors(values: Any) -> Iterable[Any]:
+    return (each for each in tf.nest.flatten(values, expand_composites=True) if each is not None)
+
+
+_METHOD = "farmhash64"

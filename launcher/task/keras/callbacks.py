@@ -1,0 +1,49 @@
+"""Callbacks run on every worker, but for those that only show or log: the lead has them."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from launcher.task.keras.flavours import Flavour
+from launcher.task.workers import files
+from launcher.task.workers.group import Group
+
+_ONCE = ("ProgbarLogger", "TqdmCallback", "TensorBoard", "RemoteMonitor", "BackupAndRestore", "CSVLogger")
+
+
+class Callbacks:
+    def __init__(self, group: Group, flavour: Flavour, given: Any) -> None:
+        self._group = group
+        is_list = isinstance(given, flavour.keras.callbacks.CallbackList)
+        every = (
+            given.callbacks
+            if is_list
+            else given
+            if isinstance(given, list | tuple)
+            else [given] * (given is not None)
+        )
+        leads = group.leads({_kind(each) for each in every} - {None})
+        self.kept = [each for each in every if group.is_lead or _kind(each) not in leads]
+        self._logs = sorted(kind[1] for kind in leads if kind and kind[0] == "CSVLogger")
+        self._dropped = {_kind(each) for each in every} & leads
+        if is_list:
+            given.callbacks, self.kept = self.kept, given
+
+    def copy_logs(self) -> None:
+        """To the workers that cannot see the lead's disk, whose scripts may go on to read them."""
+        for name in self._logs:
+            content = self._group.leads(_read(name) if self._group.is_lead else None)
+            if ("CSVLogger", name) in self._dropped and content is not None and _read(name) != content:
+                files.write_whole(name, lambda path, content=content: Path(path).write_bytes(content))  # type: ignore[misc]
+
+
+def _kind(callback: Any) -> tuple[str, str] | None:
+    name = next((each.__name__ for each in type(callback).__mro__ if each.__name__ in _ONCE), None)
+    return (name, os.fspath(callback.filename) if name == "CSVLogger" else "") if name else None
+
+
+def _read(path: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        return Path(path).read_bytes()
+    return None

@@ -1,0 +1,170 @@
+"""Where Keras 3 and tf-keras differ, for the code that shares out their work.
+
+Each needs the private names that its methods use, and checks for them when it is made.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from launcher.task import hooks
+from launcher.task.hooks import Function
+
+
+class Input(NamedTuple):
+    dataset: Any
+    length: int | None  # in batches, if it is known
+
+
+# Given what makes Keras's input, the user's `x` and the steps asked for: the input to use instead, if any.
+Substitute = Callable[[Callable[[], Input], Any, int | None], Input | None]
+
+
+class Flavour:
+    """Keras 3."""
+
+    is_legacy = False
+
+    def __init__(self, keras: Any) -> None:
+        self.keras = keras
+        self.optimizers: tuple[type, ...] = (keras.optimizers.Optimizer,)
+
+    def module(self, path: str) -> Any:
+        return importlib.import_module(f"{self.keras.__name__}.src.{path}")
+
+    def is_own(self, function: Any) -> bool:
+        return str(getattr(function, "__module__", "")).startswith(f"{self.keras.__name__}.src.")
+
+    def install(self, substitute: Substitute, leads: Callable[[Any], Any]) -> None:
+        compile_utils = self.module("trainers.compile_utils")
+        self._containers = (compile_utils.CompileMetrics, compile_utils.MetricsList)
+        hooks.need(self.keras.Model, "_flatten_layers")
+
+        @hooks.around(self.module("trainers.data_adapters"), "get_data_adapter")
+        def get_data_adapter(original: Function, *args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            adapter = original(*args, **kwargs)
+            found = substitute(
+                lambda: Input(adapter.get_tf_dataset(), adapter.num_batches),
+                given["x"],
+                given.get("steps_per_epoch"),
+            )
+            return _Adapter(adapter, *found) if found else adapter
+
+    def steps_per_execution(self, model: Any) -> int:
+        return int(model.steps_per_execution)
+
+    def knows_rows(self, model: Any, is_one_batch: bool) -> bool:
+        """Whether Keras traces its step for the batch at hand, which weights each output's logged loss."""
+        is_recent = tuple(map(int, self.keras.__version__.split(".")[:2])) >= (3, 16)
+        return is_one_batch or model.run_eagerly or (is_recent and model.steps_per_execution == 1)
+
+    def output_losses(self, model: Any) -> list[Any]:
+        return list(getattr(model._compile_loss, "metrics", ()))
+
+    def holds_metrics(self, metric: Any) -> bool:
+        return isinstance(metric, self._containers)
+
+    def around_metrics(self, update: Function, result: Function) -> None:
+        """Until the enclosing `hooks.temporary` ends."""
+        for name, wrapper in (("update_state", update), ("result", result)):
+            for owner in hooks.overriders((self.keras.metrics.Metric,), name):
+                hooks.around(owner, name)(wrapper)
+
+    def variables_of(self, optimizer: Any) -> list[Any]:
+        return list(optimizer.variables)
+
+    def tf_variable(self, variable: Any) -> Any:
+        return variable if isinstance(variable, tf.Variable) else variable.value
+
+    def share_first_epoch(self, model: Any, leads: Callable[[Any], Any]) -> None:
+        model._initial_epoch = leads(model._initial_epoch)
+
+    def serve_predictions(self, model: Any, data: Any) -> list[Any]:
+        """The items of our iterator that one call of `predict_function` is about."""
+        return list(data)
+
+
+class _Adapter:
+    def __init__(self, adapter: Any, batches: Any, count: int | None) -> None:
+        self._adapter, self._batches, self.num_batches = adapter, batches, count
+
+    def get_tf_dataset(self) -> Any:
+        return self._batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
+
+class LegacyFlavour(Flavour):
+    """tf-keras."""
+
+    is_legacy = True
+
+    def __init__(self, keras: Any) -> None:
+        super().__init__(keras)
+        self.optimizers += (keras.optimizers.legacy.Optimizer,)
+        self._update = self._result = _unchanged
+
+    def install(self, substitute: Substitute, leads: Callable[[Any], Any]) -> None:
+        @hooks.around(self.module("engine.data_adapter"), "get_data_handler")
+        def get_data_handler(original: Function, **given: Any) -> Any:
+            make = functools.cache(functools.partial(original, **given))
+            found = substitute(
+                lambda: Input(make()._dataset, make().inferred_steps),
+                given["x"],
+                given.get("steps_per_epoch"),
+            )
+            handler = make()
+            if found:
+                handler._dataset, handler._inferred_steps = found
+                handler._infer_steps = lambda *_: handler._inferred_steps
+            return handler
+
+        @hooks.around(self.keras.Model, "_maybe_load_initial_counters_from_ckpt")
+        def first_epoch_and_step(original: Function, *args: Any) -> Any:
+            return leads(original(*args))
+
+        # tf-keras binds these to each metric as it is made, so they are wrapped from the start.
+        utils = self.module("utils.metrics_utils")
+        for name, current in (("update_state_wrapper", "_update"), ("result_wrapper", "_result")):
+
+            def dispatch(current: str, original: Function, *args: Any, **kwargs: Any) -> Any:
+                return getattr(self, current)(original, *args, **kwargs)
+
+            def wrap(current: str, original: Function, function: Function) -> Function:
+                return hooks.wrapped(original(function), functools.partial(dispatch, current))
+
+            hooks.around(utils, name)(functools.partial(wrap, current))
+
+    def steps_per_execution(self, model: Any) -> int:
+        return 1 if model._steps_per_execution is None else int(model._steps_per_execution.numpy())
+
+    def output_losses(self, model: Any) -> list[Any]:
+        return []  # It counts their rows as it runs.
+
+    def holds_metrics(self, metric: Any) -> bool:
+        return False
+
+    def around_metrics(self, update: Function, result: Function) -> None:
+        hooks.replace(self, "_update", update)
+        hooks.replace(self, "_result", result)
+
+    def variables_of(self, optimizer: Any) -> list[Any]:
+        found = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+        rate = getattr(optimizer, "_learning_rate", None)
+        return [*found, *([rate] if isinstance(rate, tf.Variable) else [])]
+
+    def share_first_epoch(self, model: Any, leads: Callable[[Any], Any]) -> None:
+        """It is asked for after `on_train_begin`, and shared then."""
+
+    def serve_predictions(self, model: Any, data: Any) -> list[Any]:
+        return [next(data) for _ in range(self.steps_per_execution(model))]
+
+
+def _unchanged(original: Function, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)

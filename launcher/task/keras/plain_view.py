@@ -1,0 +1,78 @@
+"""Inside our calls, a Keras 3 model from a strategy's scope looks like one that was made outside it.
+
+With one replica in a process, a mirrored variable is one plain variable in a wrapper, whose reads and writes
+may be all-reduces. The wrapper stays for the script's own `strategy.run`. Needs the attributes named below.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from launcher.task import hooks
+from launcher.task.keras.flavours import Flavour
+
+
+class _Viewing(threading.local):
+    is_on = False
+
+
+class PlainView:
+    def __init__(self, flavour: Flavour) -> None:
+        self._flavour, self._viewing, self._is_installed = flavour, _Viewing(), False
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        if not self._is_installed:
+            hooks.install(self._install)
+        graph = tf.compat.v1.get_default_graph()
+        with contextlib.ExitStack() as stack:
+            # These two leave the strategy's scope, if the call is in it.
+            for name in ("_distribution_strategy_stack", "_variable_creator_stack"):
+                stack.callback(setattr, graph, name, getattr(graph, name))
+                setattr(graph, name, [])
+            stack.callback(setattr, self._viewing, "is_on", self._viewing.is_on)
+            self._viewing.is_on = True
+            yield
+
+    def leave_totals_to_lead(self, model: Any) -> None:
+        """On the other workers. Outside our calls, a metric's variable is the sum over all of them."""
+        for variable in (each for metric in model.metrics for each in metric.variables):
+            wrapper = vars(variable)["_value"]
+            is_summed = wrapper.synchronization == tf.VariableSynchronization.ON_READ
+            if is_summed and isinstance(wrapper, tf.distribute.DistributedValues):
+                wrapper.values[0].assign(tf.zeros_like(wrapper.values[0]))
+
+    def _install(self) -> None:
+        keras = self._flavour.keras
+        variable = self._flavour.module("backend").Variable
+        self._disguise(variable, "_value", _own_copy)
+        self._disguise(keras.Model, "_distribute_strategy", lambda _: None)
+        self._disguise(
+            keras.optimizers.Optimizer, "_distribution_strategy", lambda _: tf.distribute.get_strategy()
+        )
+        # A custom step may divide its loss by this, to make up for a sum that we weight by ourselves.
+        replicas = tf.distribute.Strategy.num_replicas_in_sync
+        count = property(
+            lambda strategy: 1 if self._viewing.is_on and tf.inside_function() else replicas.fget(strategy)
+        )
+        hooks.replace(tf.distribute.MultiWorkerMirroredStrategy, "num_replicas_in_sync", count)
+        self._is_installed = True
+
+    def _disguise(self, owner: type, name: str, plain: Callable[[Any], Any]) -> None:
+        viewing = self._viewing
+
+        def get(instance: Any) -> Any:
+            if name not in vars(instance):
+                raise AttributeError(name)
+            return plain(vars(instance)[name]) if viewing.is_on else vars(instance)[name]
+
+        hooks.replace(
+            owner, name, property(get, lambda instance, value: vars(instance).update({name: value}))
+        )
+
+
+def _own_copy(variable: Any) -> Any:
+    return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable

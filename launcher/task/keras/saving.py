@@ -1,0 +1,95 @@
+"""Models and weights are saved once and whole. Needs the functions of Keras that are named below."""
+
+import contextlib
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from launcher.task import hooks
+from launcher.task.hooks import Function
+from launcher.task.keras.flavours import Flavour
+from launcher.task.workers import files
+from launcher.task.workers.membership import Membership
+
+View = Callable[[Any], contextlib.AbstractContextManager[None]]
+
+
+class _Saving(threading.local):
+    is_under_way = False
+
+
+_saving = _Saving()
+
+
+def install(flavour: Flavour, membership: Membership, view: View) -> None:
+    def save(in_place: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        (_, model), (name, path), *_ = call.arguments.items()
+        # TensorFlow's own formats need every worker of a strategy, since reading may be an all-reduce.
+        needs_all = membership.strategy and (flavour.is_legacy or name != "filepath")
+        is_path = isinstance(path, str | os.PathLike) and tf.executing_eagerly()
+        if _saving.is_under_way or needs_all or not (is_path and membership.files):
+            return original(*args, **kwargs)
+        results = [None if name == "filepath" else os.fspath(path)]
+
+        def write(to: str) -> None:
+            call.arguments[name] = to
+            results.append(original(*call.args, **call.kwargs))
+
+        path, _saving.is_under_way = os.fspath(path), True
+        # A SavedModel or a checkpoint has its path in it or in a file beside it.
+        is_movable = not in_place and (not flavour.is_legacy or path.endswith((".h5", ".hdf5", ".keras")))
+        is_movable &= call.arguments.get("overwrite", True) or not flavour.is_legacy
+        try:
+            with view(model):
+                membership.files.write_once(
+                    path, lambda: files.write_whole(path, write) if is_movable else write(path)
+                )
+        finally:
+            _saving.is_under_way = False
+        return results[-1]
+
+    model = flavour.keras.Model
+    if flavour.is_legacy:
+        movable = [(model, "save"), (model, "save_weights"), (flavour.keras.models, "save_model")]
+    else:
+        library = flavour.module("saving.saving_lib")
+        legacy = flavour.module("legacy.saving.legacy_h5_format")
+        movable = [(library, "save_model"), (library, "save_weights_only"), (legacy, "save_model_to_hdf5")]
+        _mend_file_utils(flavour)
+    for owner, name in movable:
+        hooks.around(owner, name)(functools.partial(save, False))
+    for owner, name in ((model, "export"), (tf.saved_model, "save"), (tf.train.Checkpoint, "_write")):
+        hooks.around(owner, name)(functools.partial(save, True))
+
+
+def _mend_file_utils(flavour: Flavour) -> None:
+    utils = flavour.module("utils.file_utils")
+
+    @hooks.around(utils, "makedirs")
+    def makedirs(original: Function, path: Any) -> None:
+        """Keras first looks, and then makes; another worker may come in between."""
+        try:
+            original(path)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise
+
+    @hooks.around(utils, "File")
+    def open_file(original: Function, path: Any, mode: str = "r") -> Any:
+        """Killed while it writes its epoch, BackupAndRestore would leave a backup that cannot be read."""
+        if mode == "w" and os.path.basename(path) == "training_metadata.json" and "://" not in str(path):
+            return _renamed_when_whole(original, os.fspath(path))
+        return original(path, mode)
+
+
+@contextlib.contextmanager
+def _renamed_when_whole(open_file: Function, path: str) -> Any:
+    with open_file(f"{path}.partial", "w") as file:
+        yield file
+    os.replace(f"{path}.partial", path)

@@ -1,0 +1,68 @@
+"""The input of a shared call. Each worker reads every batch, unless the script has given each its own."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from launcher.task import hooks
+from launcher.task.hooks import Function
+from launcher.task.keras import batches
+from launcher.task.keras.flavours import Input
+from launcher.task.workers.group import Group
+
+
+class Source:
+    """Keras iterates over this in place of its dataset, and hands the iterator back to our functions."""
+
+    def __init__(self, found: Input, x: Any, steps: int | None, reader: Callable[["Source"], Any]) -> None:
+        self.dataset, self.count = found
+        self.steps = steps
+        self.is_distributed = isinstance(x, tf.distribute.DistributedDataset)
+        self.has_own_rows = self.is_distributed or (isinstance(x, tf.data.Dataset) and _is_sharded(x))
+        self._reader = reader
+
+    def __iter__(self) -> Any:
+        return self._reader(self)
+
+    def read(self) -> Iterator[Any]:
+        return map(batches.as_tensors, self.dataset)
+
+    def agree_on_count(self, group: Group) -> None:
+        """So that Keras's loop is as long on every worker."""
+        counts = group.table([-1 if self.count is None else self.count])[:, 0]
+        counts = counts if self.has_own_rows else counts[:1]
+        self.count = None if counts.min() < 0 else int(counts.max())
+
+
+@contextlib.contextmanager
+def shuffled_alike(group: Group, kept: list[Any]) -> Iterator[None]:
+    """Keras before 3.16 shuffles arrays with an unseeded op, in the dataset that it makes meanwhile.
+
+    That dataset works for as long as `kept` does.
+    """
+    seed = int(group.table([random.SystemRandom().getrandbits(30)])[0, 0])
+    with hooks.temporary():
+
+        @hooks.around(tf.random, "shuffle")
+        def shuffle(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
+            if args or kwargs or tf.executing_eagerly() or tf.compat.v1.get_default_graph().seed is not None:
+                return original(value, *args, **kwargs)
+            with tf.init_scope():
+                draws = tf.Variable(0, dtype=tf.int64, trainable=False)
+            kept.append(draws)
+            return tf.random.experimental.stateless_shuffle(
+                value, tf.stack([tf.constant(seed, tf.int64), draws.assign_add(1)])
+            )
+
+        yield
+
+
+def _is_sharded(dataset: Any) -> bool:
+    def has_shard(each: Any) -> bool:
+        return type(each).__name__ == "_ShardDataset" or any(map(has_shard, each._inputs()))
+
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    return policy == tf.data.experimental.AutoShardPolicy.OFF or has_shard(dataset)

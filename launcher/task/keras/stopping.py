@@ -1,0 +1,83 @@
+"""All workers leave a loop after the same step, whichever of them was told to."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.task.workers.board import Board
+from launcher.task.workers.group import Group
+
+_STOP, _INTERRUPT = 1, 2
+_VOTING_S = 5
+
+
+class Stopping:
+    def __init__(self, group: Group, board: Board, model: Any, flag: str, outer: "Stopping | None") -> None:
+        """`flag` is the model's attribute that callbacks set. Validation has its `fit` as `outer`."""
+        self._group, self._board, self._model, self._flag = group, board, model, flag
+        self._root: Stopping = outer or self
+        self._is_wanted = self._is_agreed = False
+        self._steps = self._interrupts = 0
+        self.has_interrupted_all = False
+
+    @property
+    def wishes(self) -> int:
+        """For the next step's message."""
+        return _STOP * self._is_wanted | _INTERRUPT * bool(self._root._interrupts)
+
+    def hear(self, wishes: Any) -> None:
+        """Every worker's, after a step."""
+        self._root._steps += 1
+        if (wishes & _INTERRUPT).any():
+            self._root._interrupts = 0
+            self._root.has_interrupted_all = True
+            raise KeyboardInterrupt
+        if (wishes & _STOP).any():
+            self._set(True)
+
+    def after_batch(self) -> None:
+        """A callback that saw the logs has stopped all workers; one that saw a clock may have stopped one.
+
+        Those that go on say nothing, so the others ask on the board. Unless all come, they take another step.
+        """
+        if self._is_agreed or not getattr(self._model, self._flag, False):
+            return
+        group, deadline = self._group, time.monotonic() + _VOTING_S
+        key = f"stop {group.meetings} {self._root._steps} {self._flag}"
+        self._board.offer(f"{key} {group.rank}", "yes")
+        have_all = all(
+            self._board.wait(f"{key} {rank}", deadline - time.monotonic()) for rank in range(group.size)
+        )
+        self._is_wanted = True
+        self._set(self._board.offer(key, str(have_all)) == "True")
+
+    def after_epoch(self) -> None:
+        self._is_wanted |= bool(getattr(self._model, self._flag))
+        self.hear(self._group.table([self.wishes]))
+
+    @contextlib.contextmanager
+    def interrupted_together(self) -> Iterator[None]:
+        """Ctrl-C would find some workers inside a step that the others never begin."""
+
+        def wait_for_step(*_: object) -> None:
+            self._interrupts += 1
+            if self._interrupts > 1:
+                raise KeyboardInterrupt
+
+        if self._root is not self or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, wait_for_step)
+        try:
+            yield
+        finally:
+            if signal.getsignal(signal.SIGINT) is wait_for_step:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._interrupts:
+            raise KeyboardInterrupt
+
+    def _set(self, stops: bool) -> None:
+        self._is_agreed = stops
+        setattr(self._model, self._flag, stops)

@@ -1,0 +1,172 @@
+"""Keras's steps by name and with their rows, and its logs as the report's metrics.
+
+Needs only public names, but for rows where the workers don't count them: the loss tracker's `count`.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from typing import Any
+
+from launcher.task.hooks import Function, around
+from launcher.task.tracing.functions import nesting
+from launcher.task.tracing.steps import Recorder, Timed
+from launcher.task.workers.membership import Membership
+
+_NAMES = {"train": "train", "test": "validate", "predict": "predict"}
+_CALLS = {"fit": "train", "evaluate": "test", "predict": "predict"}
+# Reading a tensor waits for the device, so it is not done at every step.
+_COUNT_EVERY_S, _RECORD_EVERY_S = 0.25, 2
+
+
+class _Call:
+    """One `fit`, `evaluate`, `predict` or `*_on_batch`."""
+
+    def __init__(self, recorder: Recorder, model: Any, mode: str) -> None:
+        self.model, self.mode = model, mode
+        self.rows: int | None = None  # of the step under way, if the workers' code has counted them
+        self.recorded = time.monotonic()
+        self._recorder, self._step = recorder, recorder.step("function", _NAMES[mode])
+        self._timed: Timed | None = None
+        self._counted, self._counted_when = 0.0, 0.0
+        self._has_uncounted = False
+
+    def begin_step(self) -> None:
+        self.abandon_step()
+        if not nesting.step:
+            nesting.step = self._timed = Timed(self._recorder, self._step)
+            self.rows = None
+            self._timed.__enter__()
+
+    def end_step(self, data: Any) -> None:
+        """`data` has the batch's rows, if Keras shows any."""
+        if self.rows == 0:
+            self.abandon_step()
+        elif timed := self._timed:
+            nesting.step = self._timed = None
+            timed.items = self.rows or _rows_in(data)
+            self._has_uncounted = not timed.items
+            timed.__exit__()
+            if time.monotonic() - self._counted_when > _COUNT_EVERY_S:
+                self._count_rows()
+
+    def abandon_step(self) -> None:
+        if timed := self._timed:
+            nesting.step = self._timed = None
+            timed.abandon()
+
+    def end_epoch(self) -> None:
+        self.abandon_step()
+        self._count_rows()
+        self._counted = 0
+
+    def _count_rows(self) -> None:
+        """Keras's own step weights each loss by its batch's rows, so its tracker has counted them."""
+        self._counted_when = time.monotonic()
+        if self._has_uncounted and (count := _tracked_rows(self.model, self.mode)) is not None:
+            self._recorder.add_items(self._step, max(0, count - self._counted))
+            self._counted = count
+        self._has_uncounted = False
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[_Call] = []
+
+
+_calls = _Calls()
+
+
+def count_rows(rows: int) -> None:
+    """For the step under way. One that gets none has only handed on earlier work, and is not a step."""
+    if _calls.stack:
+        _calls.stack[-1].rows = (_calls.stack[-1].rows or 0) + rows
+
+
+def install(keras: Any, recorder: Recorder, membership: Membership) -> None:
+    import tensorflow as tf
+
+    safely, callbacks = membership.channel.safely, keras.callbacks.CallbackList
+
+    def whole_call(mode: str, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
+            return original(model, *args, **kwargs)  # Its steps only hand work to the workers.
+        if _calls.stack and kwargs.get("_use_cached_eval_dataset"):
+            safely(_calls.stack[-1].end_epoch)  # Validation resets the metrics.
+        _calls.stack.append(call := _Call(recorder, model, mode))
+        try:
+            return original(model, *args, **kwargs)
+        finally:
+            safely(call.abandon_step)
+            _calls.stack.pop()
+
+    def one_batch(mode: str, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        def timed(model: Any) -> Any:
+            safely(_calls.stack[-1].begin_step)
+            result = original(model, *args, **kwargs)
+            safely(_calls.stack[-1].end_step, args[0] if args else kwargs.get("x"))
+            return result
+
+        is_scheduled = isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy)
+        return original(model, *args, **kwargs) if is_scheduled else whole_call(mode, timed, model)
+
+    def batch_begins(original: Function, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if _calls.stack:
+            safely(_calls.stack[-1].begin_step)
+
+    def batch_ends(original: Function, listeners: Any, batch: int, logs: Any = None) -> None:
+        if _calls.stack:
+            call = _calls.stack[-1]
+            safely(call.end_step, logs["outputs"] if call.mode == "predict" and logs else None)
+            if call.mode == "train" and time.monotonic() - call.recorded > _RECORD_EVERY_S:
+                safely(record, call, logs, "")
+        original(listeners, batch, logs)
+
+    @around(callbacks, "on_epoch_end")
+    def epoch_ends(original: Function, listeners: Any, epoch: int, logs: Any = None) -> None:
+        if _calls.stack:
+            safely(_calls.stack[-1].end_epoch)
+            safely(record, _calls.stack[-1], logs, "")
+        original(listeners, epoch, logs)
+
+    @around(callbacks, "on_test_end")
+    def test_ends(original: Function, listeners: Any, logs: Any = None) -> None:
+        if _calls.stack:
+            safely(_calls.stack[-1].end_epoch)
+        if len(_calls.stack) == 1:  # Validation is in the epoch's logs.
+            safely(record, _calls.stack[-1], logs, "test_")
+        original(listeners, logs)
+
+    def record(call: _Call, logs: Any, prefix: str) -> None:
+        call.recorded = time.monotonic()
+        if not membership.repeats_lead:
+            for name, value in (logs or {}).items():
+                with contextlib.suppress(TypeError, ValueError):  # Not one number
+                    recorder.record(f"{prefix}{name}", float(value))
+
+    for name, mode in _CALLS.items():
+        around(keras.Model, name)(functools.partial(whole_call, mode))
+        around(keras.Model, f"{mode}_on_batch")(functools.partial(one_batch, mode))
+        around(callbacks, f"on_{mode}_batch_begin")(batch_begins)
+        around(callbacks, f"on_{mode}_batch_end")(batch_ends)
+
+
+def _rows_in(data: Any) -> int:
+    import tensorflow as tf
+
+    shapes: Any = (getattr(each, "shape", ()) for each in tf.nest.flatten(data))
+    return int(next((shape[0] or 0 for shape in shapes if len(shape)), 0))
+
+
+def _tracked_rows(model: Any, mode: str) -> float | None:
+    import tensorflow as tf
+
+    step = getattr(model, f"{mode}_step")
+    tracker: Any = getattr(model, "_loss_tracker", None) or getattr(model.compiled_loss, "_loss_metric", None)
+    is_counted = tracker is not None and str(step.__module__).startswith(("keras.", "tf_keras."))
+    # Reading a variable that is spread over workers would be an all-reduce.
+    if not is_counted or model.distribute_strategy.num_replicas_in_sync > 1:
+        return None
+    return float(tf.convert_to_tensor(tracker.count))

@@ -1,0 +1,17 @@
+"""Noticing that a script trains in a loop of its own, which `data_parallel` cannot share out."""
+
+from typing import Any
+
+from launcher.task.hooks import Function, around
+from launcher.task.workers.membership import Membership
+
+
+def install(membership: Membership) -> None:
+    import tensorflow as tf
+
+    @around(tf.GradientTape, "gradient")
+    def gradient(original: Function, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        is_unshared = not (membership.strategy or membership.keras_calls)
+        if is_unshared and any(hasattr(source, "assign") for source in tf.nest.flatten(sources)):
+            membership.say("own loop")
+        return original(tape, target, sources, *args, **kwargs)

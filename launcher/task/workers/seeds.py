@@ -1,0 +1,53 @@
+"""One random seed for all copies of a script that was written for one machine.
+
+They then split, shuffle and make up their data alike, and take the same branches. Where they don't, they
+still train on the same data, but the lead has to send it.
+"""
+
+import functools
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from launcher.task import imports
+from launcher.task.hooks import Function, around
+
+_NO_GLOBAL_SEED = 87654321  # what TensorFlow then pairs an op's own seed with
+
+
+class SharedSeeds:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._for_datasets: random.Random | None = random.Random(seed + 1)
+        self._ours: dict[str, Callable[[], None]] = {}  # how to reseed each generator that has our seed
+        for name in ("random", "numpy.random"):
+            imports.after(name, functools.partial(self._share, name))
+
+    def install(self) -> None:
+        """For `Dataset.shuffle`. A global seed would also repeat each epoch's random augmentations."""
+        import tensorflow as tf
+        from tensorflow.python.data.util import random_seed
+
+        @around(random_seed, "get_seed")
+        def get_seed(original: Function, seed: Any) -> Any:
+            is_unseeded = seed is None and tf.compat.v1.get_seed(1)[0] == _NO_GLOBAL_SEED
+            if is_unseeded and self._for_datasets and tf.executing_eagerly():
+                seed = self._for_datasets.getrandbits(30) + 1
+            return original(seed)
+
+    def withdraw(self) -> None:
+        """A script with a strategy of its own may count on each worker drawing other numbers."""
+        self._for_datasets = None
+        while self._ours:
+            self._ours.popitem()[1]()
+
+    def _share(self, name: str) -> None:
+        module = sys.modules[name]
+        self._ours[name] = module.seed
+        module.seed(self._seed)
+
+        @around(module, "seed")
+        def script_seeds(original: Function, *args: Any, **kwargs: Any) -> Any:
+            self._ours.pop(name, None)
+            return original(*args, **kwargs)
