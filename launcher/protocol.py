@@ -62,6 +62,7 @@ class Start(Message):
     terminals: dict[Stream, tuple[int, int]] = {}  # the lead's streams that are terminals: columns, lines
     stdin_fd: int | None = None  # inherited by a local agent; others get Input
     shared_seed: int | None = None  # with `data_parallel`
+    gradient_type: str = "float32"
 
 
 class Probe(Message):

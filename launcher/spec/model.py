@@ -80,6 +80,9 @@ class Spec(_Section, frozen=True):
     data_parallel: Annotated[
         bool, Meta(description="A Keras script for one machine trains on all workers")
     ] = False
+    gradient_type: Annotated[
+        Literal["float32", "bfloat16"], Meta(description="How Keras's large gradients travel between workers")
+    ] = "float32"
     pin: Annotated[bool, Meta(description="Give each task cores of its own")] = False
     restarts: Annotated[int, Meta(ge=0, le=1000, description="Whole-cluster restarts after a lost task")] = 0
     start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120.0

@@ -185,6 +185,7 @@ class Starter:
                 terminals=context.console.terminals(),
                 stdin_fd=self._stdin_fd if machine == LOCALHOST else None,
                 shared_seed=context.seed if spec.data_parallel else None,
+                gradient_type=spec.gradient_type,
             )
             if spec.pin:
                 self._check_pins(link.hello, orders[link].processes)

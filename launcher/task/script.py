@@ -18,7 +18,7 @@ from typing import Any
 
 from launcher import listeners
 from launcher.protocol import Go, Lingering, Process, Raised
-from launcher.task import hooks, imports, keras
+from launcher.task import hooks, imports, keras, spinning
 from launcher.task.channel import Channel
 from launcher.task.joining import chief, contexts, servers, sessions
 from launcher.task.orders import STACK_SIGNAL, Orders
@@ -43,7 +43,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     windows = Windows(channel, profiler, tracing if process.lead else "off")
     recorder = steps.active = steps.Recorder(channel, windows)
     own_servers: list[Any] = []
-    membership = Membership(channel, orders.start.shared_seed)
+    membership = Membership(channel, orders.start.shared_seed, orders.start.gradient_type)
     ended_well = is_awaited = False
     faulthandler.register(STACK_SIGNAL, stack_fd)
     channel.listen_in_background()
@@ -79,6 +79,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             "a strategy that waits for a task is not noticed": lambda: contexts.install(channel, on_joined),
             "workers look for their chief only every 30 s": chief.install,
         }
+        if process.cpus:
+            optional["idle threads keep spinning"] = spinning.install
         if membership.is_data_parallel:
             optional["unseeded datasets are sent by the lead"] = membership.share_dataset_seeds
             optional["a loop that is not shared out is not noticed"] = lambda: own_loops.install(membership)

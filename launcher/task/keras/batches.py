@@ -1,14 +1,19 @@
 """A batch of any structure: how many rows it has, some of them, and whether two workers have the same."""
 
+import functools
+import math
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
+_WORTH_AN_OP = 4096  # elements; TensorFlow hashes faster than zlib, but takes longer to call
+
 
 def as_tensors(batch: Any) -> Any:
     def convert(value: Any) -> Any:
+        if isinstance(value, tf.Tensor):
+            return value
         if isinstance(value, tf.distribute.DistributedValues):
             value = value.values[0]
         if value is None or isinstance(value, tf.experimental.Optional):  # Keras's stand-in for None
@@ -41,22 +46,25 @@ def rows_of(batch: Any, start: Any, stop: Any) -> Any:
 
 def size(batch: Any) -> int:
     """In elements."""
-    return sum(each.shape.num_elements() for each in _tensors(batch))
+    return sum(each.shape.num_elements() for each in tensors(batch))
 
 
 def fingerprint(values: Any) -> int:
     """32 bits of the shapes and the contents."""
     mark = 0
-    for tensor in _tensors(values):
-        mark = zlib.crc32(str(tuple(tensor.shape)).encode(), mark)
-        if tensor.shape.num_elements():
-            rows = tensor if tensor.shape.rank else tf.reshape(tensor, [1])
-            mark = zlib.crc32(tf.raw_ops.Fingerprint(data=rows, method=_METHOD).numpy(), mark)
+    for tensor in tensors(values):
+        shape = tensor.shape.as_list()
+        if tensor.dtype == tf.string or math.prod(shape) >= _WORTH_AN_OP:
+            tensor = tf.raw_ops.Fingerprint(data=tensor if shape else tensor[None], method=_method())
+        mark = zlib.crc32(str(shape).encode() + tensor.numpy().tobytes(), mark)
     return mark
 
 
-def _tensors(values: Any) -> Iterable[Any]:
-    return (each for each in tf.nest.flatten(values, expand_composites=True) if each is not None)
+def tensors(values: Any) -> list[Any]:
+    """Ragged and sparse ones by their parts."""
+    return [each for each in tf.nest.flatten(values, expand_composites=True) if each is not None]
 
 
-_METHOD = "farmhash64"
+@functools.cache
+def _method() -> Any:
+    return tf.constant("farmhash64")

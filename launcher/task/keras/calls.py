@@ -13,7 +13,7 @@ from launcher.task import hooks
 from launcher.task.hooks import Function
 from launcher.task.keras import predicting, saving
 from launcher.task.keras.callbacks import Callbacks
-from launcher.task.keras.flavours import Flavour, Input, LegacyFlavour
+from launcher.task.keras.flavours import Flavour, Input
 from launcher.task.keras.plain_view import PlainView
 from launcher.task.keras.shared_call import SharedCall
 from launcher.task.keras.sources import Source
@@ -24,24 +24,6 @@ from launcher.task.workers.membership import Membership
 
 _METHODS = {"fit": "train", "train_on_batch": "train", "evaluate": "test", "test_on_batch": "test"}
 _PURPOSES = {"train": Purpose.TRAIN, "test": Purpose.EVALUATE}
-
-
-def install(keras: Any, membership: Membership) -> None:
-    flavour = (LegacyFlavour if keras.__name__ == "tf_keras" else Flavour)(keras)
-    try:
-        hooks.install(Calls(flavour, membership).install)
-    except hooks.MISSING as error:
-        reason = f"{keras.__name__} {keras.__version__} lacks something that launch needs for that: {error}"
-
-        @hooks.around(keras.Model, "fit")
-        @hooks.around(keras.Model, "train_on_batch")
-        def refuse(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-            is_ours = model.distribute_strategy is membership.strategy and not flavour.is_legacy
-            if is_ours or (membership.is_data_parallel and not membership.strategy):
-                raise RuntimeError(
-                    f"cannot train on several workers: {reason}. Use a release that it supports"
-                )
-            return original(model, *args, **kwargs)
 
 
 class _Stack(threading.local):

@@ -47,6 +47,7 @@ def shuffled_alike(group: Group, kept: list[Any]) -> Iterator[None]:
     with hooks.temporary():
 
         @hooks.around(tf.random, "shuffle")
+        @hooks.around(tf.compat.v2.random, "shuffle")  # the one that tf-keras calls
         def shuffle(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
             if args or kwargs or tf.executing_eagerly() or tf.compat.v1.get_default_graph().seed is not None:
                 return original(value, *args, **kwargs)

@@ -78,10 +78,12 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def count_rows(rows: int) -> None:
+def count_rows(rows: int, function: Any = None) -> None:
     """For the step under way. One that gets none has only handed on earlier work, and is not a step."""
     if _calls.stack:
         _calls.stack[-1].rows = (_calls.stack[-1].rows or 0) + rows
+    if nesting.step and function:
+        nesting.step.function = function
 
 
 def install(keras: Any, recorder: Recorder, membership: Membership) -> None:

@@ -27,7 +27,8 @@ class Purpose(enum.IntEnum):
 
 
 class Group:
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, gradient_type: str) -> None:
+        self.gradient_type = tf.as_dtype(gradient_type)
         self.rank, self.size, self.names = role.rank, len(role.names), role.names
         self.is_lead = not self.rank
         self.meetings = 0  # those that all came to, so it is the same on all

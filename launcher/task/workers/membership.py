@@ -21,9 +21,9 @@ _LAST_MEETING_S = 2
 
 
 class Membership:
-    def __init__(self, channel: Channel, shared_seed: int | None) -> None:
+    def __init__(self, channel: Channel, shared_seed: int | None, gradient_type: str) -> None:
         """With a seed, the spec says `data_parallel`."""
-        self.channel = channel
+        self.channel, self._gradient_type = channel, gradient_type
         self.role = roles.from_environment()
         self.is_data_parallel = shared_seed is not None and self.role.has_peers
         self.board = Board(channel)
@@ -72,7 +72,7 @@ class Membership:
         from launcher.task.workers.group import Group
 
         self.role = role
-        self.group = self.group or Group(role)
+        self.group = self.group or Group(role, self._gradient_type)
         self.files = self.files or SharedFiles(self.group, self.board)
 
     def join(self) -> bool:

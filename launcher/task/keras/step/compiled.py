@@ -1,4 +1,7 @@
-"""A model's `train_step` or `test_step` as a function of the whole batch, of which it takes some rows."""
+"""A model's `train_step` or `test_step` as a function of the whole batch, of which it takes some rows.
+
+Needs `ConcreteFunction._call_flat`.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -6,14 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
 from launcher.task import hooks
 from launcher.task.keras import batches
 from launcher.task.keras.flavours import Flavour
-from launcher.task.keras.step import gradients, inlining, losses, metrics, noise, replicas
+from launcher.task.keras.step import fusing, gradients, inlining, losses, metrics, noise, replicas
 from launcher.task.keras.step.shared import SharedStep, Weights
 from launcher.task.keras.step.variables import Writes
 from launcher.task.workers.group import Group
+
+hooks.need(ConcreteFunction, "_call_flat")
 
 
 class Part(NamedTuple):
@@ -33,8 +39,9 @@ class CompiledStep:
     ) -> None:
         self._group, self._flavour, self._model, self._name, self._warn = group, flavour, model, name, warn
         self._step = getattr(model, name)
+        self._graphs: dict[str, Any] = {}
         self.is_built = self._needs_fixed_rows = False
-        self._function = self._compile()
+        self.function = self._compile()
 
     def build(self, part: Part, note: list[int], knows_rows: bool) -> None:
         """Make the variables that the first call would, so that they can be made alike before it."""
@@ -42,23 +49,35 @@ class CompiledStep:
         if self._model.run_eagerly:
             return
         try:
-            self._function.get_concrete_function(*self._arguments(part, note, knows_rows))
+            self.function.get_concrete_function(*self._arguments(part, note, knows_rows))
         except Exception:
             if self._needs_fixed_rows or not part.is_divisible:
                 raise
             self._needs_fixed_rows = True  # It may use `x.shape[0]`. Any other error comes again.
         else:
             return
-        self._function = self._compile()
+        self.function = self._compile()
         self.build(part, note, knows_rows)
 
     def __call__(self, part: Part, note: list[int], knows_rows: bool) -> tuple[Any, Any]:
         """The logs, and a table of each worker's `note`: whole numbers below 2**24."""
-        logs, table = self._function(*self._arguments(part, note, knows_rows))
-        return logs, np.asarray(table).astype(np.int64)
+        batch, numbers, *settings = arguments = self._arguments(part, note, knows_rows)
+        if self._model.run_eagerly:
+            logs, table = self.function(*arguments)
+        else:
+            # Finding the graph as tf.function does would be a tenth of a small step.
+            tensors = batches.tensors(batch)
+            kinds = (
+                tf.nest.map_structure(type, batch),
+                [(each.shape.as_list(), each.dtype) for each in tensors],
+            )
+            graph = self._graphs.get(key := repr((kinds, settings)))
+            graph = graph or self._graphs.setdefault(key, self.function.get_concrete_function(*arguments))
+            logs, table = graph._call_flat([*tensors, numbers], graph.captured_inputs)
+        return logs, table.numpy().astype(np.int64)
 
     def _arguments(self, part: Part, note: list[int], knows_rows: bool) -> tuple[Any, ...]:
-        numbers = np.array([part.start, part.stop, part.total, part.is_present, *note], np.int32)
+        numbers = tf.constant(np.array([part.start, part.stop, part.total, part.is_present, *note], np.int32))
         fixed = (part.start, part.stop) if self._needs_fixed_rows or self._model.run_eagerly else None
         return part.batch, numbers, fixed, part.is_divisible, knows_rows
 
@@ -93,6 +112,7 @@ class CompiledStep:
             noise.install(step, flavour)
             replicas.install(step)
             inlining.install(step)
+            fusing.install(flavour)
             logs = self._step(rows)
             flat = tf.nest.flatten(logs)
             if step.graph or not flavour.is_own(self._step):

@@ -34,7 +34,7 @@ class Dependence:
         inputs = [tensor.name for tensor in op.inputs]
         if op.type == "AssignVariableOp" and inputs[1] not in self._local:
             self._local.discard(inputs[0])
-        elif op.type != "CollectiveReduceV2" and ("Random" in op.type or not self._local.isdisjoint(inputs)):
+        elif "Random" in op.type or not self._local.isdisjoint(inputs):
             self._local.update({tensor.name for tensor in op.outputs} - self._common)
             if op.type.startswith(("Assign", "ResourceScatter")):
                 self._local.add(inputs[0])

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from launcher.task.hooks import Function, overriders
 from launcher.task.keras.flavours import Flavour
+from launcher.task.keras.step.messages import LARGE
 from launcher.task.keras.step.shared import SharedStep, weighted
 
 _INDEX_BASE = 1 << 20  # An index travels as two floats, in the same message as everything else.
@@ -117,6 +118,11 @@ def _to_tensors(step: SharedStep, gradients: list[Any]) -> list[Any]:
     digits = [tf.stack([each.indices // _INDEX_BASE, each.indices % _INDEX_BASE], 1) for each in slices]
     padded = step.padded([*(each.values for each in slices), *(tf.cast(each, tf.float32) for each in digits)])
     dense = [each for each in gradients if each is not None and not isinstance(each, tf.IndexedSlices)]
+    if step.group.gradient_type == tf.bfloat16:
+        dense = [
+            tf.cast(each, tf.bfloat16) if (each.shape.num_elements() or 0) >= LARGE else each
+            for each in dense
+        ]
     # Last layers first, as the backward pass makes them.
     return [*dense[::-1], *(spread for spread, _ in padded)]
 
@@ -135,5 +141,5 @@ def _from_sums(gradients: list[Any], sums: list[Any]) -> list[Any]:
                 tf.IndexedSlices(values, digits[:, 0] * _INDEX_BASE + digits[:, 1], gradient.dense_shape)
             )
         else:
-            totals.append(None if gradient is None else dense.pop())
+            totals.append(None if gradient is None else tf.cast(dense.pop(), gradient.dtype))
     return totals

@@ -11,12 +11,12 @@ from launcher.task.workers.group import Group
 
 # A message costs about as much as 300 kB more in another, so small tensors travel together. A large one
 # goes by itself, uncopied, as soon as the backward pass has made it.
-_MESSAGE_ELEMENTS = 1 << 19
+LARGE = 1 << 19  # elements
 
 
 class Messages:
-    def __init__(self, group: Group, label: str) -> None:
-        self._group, self._label = group, label
+    def __init__(self, group: Group, label: str, on_sum: Callable[[Any], None]) -> None:
+        self._group, self._label, self._on_sum = group, label, on_sum
         self._numbers = itertools.count()
         self._queue: list[tuple[Sequence[Any], Callable[[list[Any]], object]]] = []
 
@@ -36,10 +36,10 @@ class Messages:
         filled: dict[Any, int] = defaultdict(int)
         for index, tensor in enumerate(tensors):
             dtype, size = _wire_type(tensor.dtype), tensor.shape.num_elements() or 0
-            if size >= _MESSAGE_ELEMENTS and not tf.executing_eagerly():
-                bundles[dtype].insert(0, [index])
+            if size >= LARGE and not tf.executing_eagerly():
+                bundles[tensor.dtype if tensor.dtype == tf.bfloat16 else dtype].insert(0, [index])
                 continue
-            if filled[dtype] >= _MESSAGE_ELEMENTS and not tf.executing_eagerly():
+            if filled[dtype] >= LARGE and not tf.executing_eagerly():
                 bundles[dtype].append([])
                 filled[dtype] = 0
             bundles[dtype][-1].append(index)
@@ -48,6 +48,8 @@ class Messages:
         for dtype, lists in bundles.items():
             for indices in filter(None, lists):
                 sums |= zip(indices, self._sum_as_one([tensors[at] for at in indices], dtype), strict=True)
+        for total in sums.values():
+            self._on_sum(total)
         return [sums[index] for index in range(len(tensors))]
 
     def _sum_as_one(self, tensors: list[Any], dtype: Any) -> list[Any]:

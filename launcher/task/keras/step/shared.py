@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from launcher.task import hooks
 from launcher.task.hooks import Function
+from launcher.task.keras import batches
 from launcher.task.keras.step.dependence import Dependence
 from launcher.task.keras.step.messages import Messages
 from launcher.task.keras.step.reductions import NotLinearError, Reductions
@@ -43,8 +44,8 @@ class SharedStep:
         """`is_readable`: this is a graph, in which the number of rows is unknown."""
         self.group, self.warn = group, warn
         self.share, self.presence = weights
-        self.messages = Messages(group, label)
-        self.rows = [each for each in tf.nest.flatten(rows, expand_composites=True) if each is not None]
+        self.messages = Messages(group, label, self._declare_common)
+        self.rows = batches.tensors(rows)
         self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self.before_sending: list[Callable[[], None]] = []
         self._dependence = Dependence(self.graph, self.rows) if self.graph else None
@@ -179,6 +180,10 @@ class SharedStep:
             for at, each in enumerate(tensors)
         ]
 
+    def _declare_common(self, tensor: Any) -> None:
+        if self._dependence and self.is_at_top:
+            self._dependence.declare_common(tensor)
+
     def _gather(self, tensors: list[Any]) -> list[Any]:
         padded = self.padded([tf.stop_gradient(each) for each in tensors])
         sums = self.messages.sum([spread for spread, _ in padded])
@@ -186,8 +191,7 @@ class SharedStep:
         for own, total, (_, offset) in zip(tensors, sums, padded, strict=True):
             total = tf.ensure_shape(total, [None, *own.shape[1:]])
             whole = self._with_gradient(own, total, offset) if own.dtype.is_floating else total
-            if self._dependence:
-                self._dependence.declare_common(whole)
+            self._declare_common(whole)
             wholes.append(whole)
         return wholes
 
