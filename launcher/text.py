@@ -6,6 +6,9 @@ import signal
 from collections.abc import Iterable, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|True|False|\.\.\.)"
+_VALUE = rf"(?>{_NUMBER}[\s,\[\]]+)"
+_MANY_NUMBERS = re.compile(rf"(\[\s*{_VALUE}{{4}})({_VALUE}{{20,}})")
 
 
 def printable(text: str) -> str:
@@ -15,6 +18,16 @@ def printable(text: str) -> str:
 
 def shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def without_dumps(text: str) -> str:
+    """Keep the first few values of each large array."""
+
+    def first_few(match: re.Match[str]) -> str:
+        ending = re.search(r"[\s,\]]*\Z", match[2][-100:])
+        return f"{match[1]}…{ending[0] if ending else ''}"
+
+    return _MANY_NUMBERS.sub(first_few, text)
 
 
 def duration(ms: float) -> str:

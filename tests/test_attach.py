@@ -3,6 +3,7 @@ import signal
 import socket
 import sys
 
+import pytest
 from harness import ENDLESS, JOBS, row
 
 PLAIN_SERVER = (
@@ -20,6 +21,7 @@ def attach(addresses, more=""):
     return f"cluster: {{local: {addresses}}}\nbackend: attach\n{more}"
 
 
+@pytest.mark.thorough
 def test_jobs_run_on_servers_that_stay_up_whoever_started_them(work):
     addresses = free_addresses(2)
     spec = work.write("spec.yaml", attach(addresses))

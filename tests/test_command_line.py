@@ -15,6 +15,8 @@ from harness import SPECS
         (["chek", "spec.yaml"], "launch check"),
         (["check", "bad.yaml"], "bad.yaml:1: unknown key 'clu\\x1b[ter'"),
         (["--out", "job.py/run", "spec.yaml", "job.py"], "cannot make the run folder"),
+        (["-n", "2", "spec.yaml", "job.py"], "-n"),
+        (["-n", "2", "nope.py"], "nope.py: cannot read the job"),
         (["report"], "not a run folder"),
     ],
 )

@@ -91,17 +91,24 @@ def test_starting_a_server_on_a_port_that_a_server_holds(work):
     assert "give those jobs `run: script`" in work.launch(spec, job).ends(1).stderr
 
 
-def test_keras_3_fit_under_multi_worker(work):
-    run = work.launch("cluster: {worker: 2}", PROGRAMS / "multi_worker_fit.py").ends(1)
-    assert "TF_USE_LEGACY_KERAS" in run.report["failure"]["diagnosis"]
-
-
 def test_keras_3_fit_under_parameter_server(work):
     program = (PROGRAMS / "multi_worker_fit.py").read_text()
     strategy = "ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())"
     spec = "cluster: {chief: 1, worker: {tasks: 1, run: server}, ps: {tasks: 1, run: server}}"
     run = work.launch(spec, program.replace("MultiWorkerMirroredStrategy()", strategy)).ends(1)
-    assert "TF_USE_LEGACY_KERAS" in run.report["failure"]["diagnosis"]
+    assert "import tf_keras as keras" in run.report["failure"]["diagnosis"]
+
+
+def test_tensors_in_a_failure_are_short_on_the_terminal_and_whole_in_the_report(work):
+    job = """
+        import numpy as np
+        rows = np.random.default_rng(0).normal(size=(90, 11))
+        raise ValueError(f"cannot use (PerReplica: <Tensor: numpy=\\n{rows!r}>) with {rows.tolist()} here")
+    """
+    run = work.launch("cluster: {worker: 1}", job, flags=["--quiet"]).ends(1)
+    assert len(run.stderr) < 1500
+    assert all(words in run.stderr for words in ("line 3, in <module>", "cannot use (PerReplica", "]] here"))
+    assert len(run.report["failure"]["details"]) > 30_000
 
 
 def test_a_run_in_which_no_server_worked_gets_a_warning(work):

@@ -215,6 +215,7 @@ def test_restarts_run_out(work):
     assert run.report["time_lost_s"] >= 0.5 + 1
 
 
+@pytest.mark.thorough
 def test_the_lstm_learns_and_killed_at_random_ends_with_the_same_loss(work):
     spec, steps = "cluster: {local: 3}\nrestarts: 2", ("--steps", 120)
     calm = work.launch(spec, JOBS / "char_lstm.py", *steps).ends()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from harness import ENDLESS, JOBS, LAUNCH, PROGRAMS, ROOT, SPECS, row, wait_for
+from test_keras_workers import RESUMING
 
 HOSTS = os.environ.get("TEST_HOSTS", "").split()
 FIRST, SECOND = [*HOSTS, "", ""][:2]
@@ -55,7 +56,7 @@ def leftovers():
     return [
         found
         for host in HOSTS
-        if (found := say("ssh", host, "pgrep -af 'launcher[.](agent|job)|sleep 98[7]'"))
+        if (found := say("ssh", host, "pgrep -af 'launcher[.](agent|task)|sleep 98[7]'"))
     ]
 
 
@@ -167,6 +168,21 @@ def test_without_a_shared_disk_the_job_is_sent_and_its_files_come_back_after_a_r
     assert {str(path.relative_to(returned)) for path in returned.rglob("*.*")} == {"job/result.txt"}
     assert (returned / "run" / "checkpoint").read_text() == f"{FIRST}\n"
     assert say("ssh", FIRST, f"test -e {shlex.quote(far_cwd.strip())} || echo gone") == "gone"
+
+
+@both_backends
+def test_keras_trains_on_both_hosts_and_resumes_from_its_backup(work, backend):
+    run = work.launch(spec(backend, "worker", "data_parallel: true\nrestarts: 1"), RESUMING).ends()
+    assert run.stdout == "epochs [3, 4] equal True\n"
+
+
+def test_keras_resumes_and_loads_what_it_saved_without_a_shared_disk(work, unshared):
+    work.write(unshared / "job.py", RESUMING)
+    work.write(unshared / "spec.yaml", spec("ssh", "worker", "data_parallel: true\nrestarts: 1"))
+    run = work.command("spec.yaml", "job.py", cwd=unshared).ends()
+    assert run.stdout == "epochs [3, 4] equal True\n"
+    assert "[worker:1] epochs [3, 4] equal True" in run.stderr
+    assert (unshared / "runs" / "latest" / "hosts" / FIRST / "job" / "model.keras").exists()
 
 
 def test_a_folder_over_the_limit_is_refused(work, unshared):

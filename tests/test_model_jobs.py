@@ -22,6 +22,7 @@ def test_leaky_state(work):
     assert "state on /job:local/task:1: the result matches NumPy" in run.stdout
 
 
+@pytest.mark.thorough
 def test_the_default_lemmatiser_reaches_90_percent(work):
     run = work.launch("cluster: {local: 2}", JOBS / "seq2seq.py").ends(within=400)
     assert float(re.search(r"held-out accuracy (\S+)%", run.stdout)[1]) >= 90

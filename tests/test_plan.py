@@ -67,6 +67,17 @@ def test_threads_that_are_asked_for_come_off_the_others_share():
     assert [each.own_env["TF_NUM_INTRAOP_THREADS"] for each in planned[:3]] == ["4", "2", "2"]
 
 
+@given(st.integers(1, 20), st.sets(st.integers(0, 63), min_size=1))
+def test_pinned_tasks_share_no_cpu_while_there_are_enough(count, cpus):
+    spec = parse(f"cluster: {{local: {count}}}\npin: true".encode())
+    host = Hello("host", len(cpus), {}, cpus=sorted(cpus))
+    pinned = plan.pinned(spec, plan.tasks(spec), host)
+    dealt = [cpu for each in pinned.values() for cpu in each]
+    assert len(pinned) == count
+    assert set(dealt) <= cpus
+    assert len(set(dealt)) == min(len(dealt), len(cpus)) > len(cpus) - count
+
+
 def test_gpus_are_dealt_out_from_those_allowed():
     text = "cluster: {ps: 1, worker: {tasks: 2, gpus: 2}}"
     dealt = processes(text, env={"CUDA_VISIBLE_DEVICES": "4,5,6,7"})

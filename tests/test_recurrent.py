@@ -227,6 +227,7 @@ def test_only_activations_cross_between_tasks_and_the_tasks_overlap(work, mode):
     )
 
 
+@pytest.mark.thorough
 def test_plain_eager_code_gives_the_same_results_on_other_tasks_as_here(work):
     job = """
         import json, os

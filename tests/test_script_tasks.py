@@ -1,5 +1,6 @@
 """Programs that run once for each task."""
 
+import os
 import re
 
 from harness import JOBS, PROGRAMS, SPECS, row
@@ -65,3 +66,13 @@ def test_the_rest_get_a_grace_period_then_sigterm_then_sigkill_unless_waited_for
     assert [run.log(name) for name in ("evaluator-0", "worker-0", "ps-0")] == ["finished\n"] * 2 + [
         "got SIGTERM\n"
     ]
+
+
+def test_pinned_tasks_run_on_cpus_of_their_own(work):
+    job = "import os, tensorflow\nprint('cpus', *os.sched_getaffinity(0))"
+    run = work.launch("cluster: {worker: 2}\npin: true", job).ends()
+    first, second = (
+        {*run.log(name).split("cpus")[1].splitlines()[0].split()} for name in ("worker-0", "worker-1")
+    )
+    assert first and second
+    assert not first & second or len(os.sched_getaffinity(0)) == 1

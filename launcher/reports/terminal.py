@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from launcher.reports.screen import Cell, plain, render, table
-from launcher.text import duration, plural, short_name, shorten, size
+from launcher.text import duration, plural, short_name, shorten, size, without_dumps
 from launcher.timing.model import Report, TaskRow
 
 _STATUS_STYLES = {"succeeded": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
@@ -31,10 +31,10 @@ def failure(report: Report, stream: int) -> str:
     reason = failed.reason.partition(":")[0] if is_traceback else failed.reason
     parts = [plain(f"launch: {failed.task + ' ' if failed.task else ''}{reason}", "bold red")]
     if failed.details and is_traceback:
-        parts.insert(0, plain(failed.details.rstrip()))
+        parts.insert(0, plain(without_dumps(failed.details.rstrip())))
     elif failed.details:
         parts += [plain("Its last log lines:" if failed.task else "")] * bool(failed.task)
-        parts += [plain(f"  {line}") for line in failed.details.splitlines()]
+        parts += [plain(f"  {line}") for line in without_dumps(failed.details).splitlines()]
     if failed.diagnosis:
         parts.append(plain(f"launch: hint: {failed.diagnosis}", "bold"))
     return render(["", *parts], stream, wrap=False)

@@ -6,10 +6,6 @@ from collections.abc import Sequence
 from launcher.plan import Task
 from launcher.text import listing
 
-_LEGACY_KERAS = (
-    "Keras 3's fit() does not work under this strategy. Install tf-keras, and add "
-    "`env: {{TF_USE_LEGACY_KERAS: 1}}` to the spec; or write the training loop yourself."
-)
 _TF1_NAMES = (
     "Session|InteractiveSession|placeholder|placeholder_with_default|get_variable|variable_scope|ConfigProto"
     "|global_variables_initializer|initialize_all_variables|app|flags|logging|layers|reset_default_graph"
@@ -33,8 +29,12 @@ TABLE = {
         "The script starts a server on a port that is already held. {servers} If the script starts its own "
         "servers, give those jobs `run: script` in the spec; if not, remove its tf.distribute.Server."
     ),
-    r"(?s)Attempt to convert a value \(PerReplica|keras.*PerReplica": _LEGACY_KERAS,
-    r"(?s)keras.*pass this dataset to\W+ClusterCoordinator\.create_per_worker_dataset": _LEGACY_KERAS,
+    r"(?s)keras.*pass this dataset to\W+ClusterCoordinator\.create_per_worker_dataset": (
+        "Keras 3's fit() does not work under ParameterServerStrategy. Remove the strategy, and use only "
+        "workers and `data_parallel: true`. Or use Keras 2: install tf-keras, add "
+        "`env: {{TF_USE_LEGACY_KERAS: 1}}` to the spec, and change any `import keras` to "
+        "`import tf_keras as keras`, since that variable only changes `tf.keras`."
+    ),
     r"Could not find callback with key=pyfunc|No OpKernel was registered to support Op '(?:Eager)?PyFunc'": (
         "py_function and from_generator call Python in the script's own process, so they cannot run on "
         "another task. Use TensorFlow ops, or compute the values in the script and feed them."

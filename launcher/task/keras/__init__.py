@@ -9,6 +9,8 @@ from launcher.task.keras import timing
 from launcher.task.tracing.steps import Recorder
 from launcher.task.workers.membership import Membership
 
+_SUPPORTED = "Use TensorFlow 2.16 to 2.22, with Keras 3.3 to 3.16"
+
 
 def install_on_import(recorder: Recorder, membership: Membership) -> None:
     def install(name: str) -> None:
@@ -44,5 +46,5 @@ def _share_or_refuse(keras: Any, membership: Membership) -> None:
         def refuse(original: hooks.Function, model: Any, *args: Any, **kwargs: Any) -> Any:
             is_own = model.distribute_strategy is membership.strategy
             if (not is_legacy) if is_own else membership.is_data_parallel:
-                raise RuntimeError(f"cannot train on several workers: {reason}. See the supported releases")
+                raise RuntimeError(f"cannot train on several workers: {reason}. {_SUPPORTED}")
             return original(model, *args, **kwargs)

@@ -5,7 +5,6 @@ Each needs the private names that its methods use, and checks for them when it i
 
 import functools
 import importlib
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,16 +43,12 @@ class Flavour:
         self._containers = (compile_utils.CompileMetrics, compile_utils.MetricsList)
         hooks.need(self.keras.Model, "_flatten_layers")
 
-        @hooks.around(self.module("trainers.data_adapters"), "get_data_adapter")
-        def get_data_adapter(original: Function, *args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(original).bind(*args, **kwargs).arguments
-            adapter = original(*args, **kwargs)
-            found = substitute(
-                lambda: Input(adapter.get_tf_dataset(), adapter.num_batches),
-                given["x"],
-                given.get("steps_per_epoch"),
-            )
-            return _Adapter(adapter, *found) if found else adapter
+        @hooks.around(self.module("trainers.epoch_iterator").EpochIterator, "__init__")
+        def iterate(original: Function, epochs: Any, x: Any, *args: Any, **kwargs: Any) -> None:
+            original(epochs, x, *args, **kwargs)
+            adapter, steps = epochs.data_adapter, epochs.steps_per_epoch
+            if found := substitute(lambda: Input(adapter.get_tf_dataset(), adapter.num_batches), x, steps):
+                epochs.data_adapter, epochs._num_batches = _Adapter(adapter, *found), found.length
 
     def steps_per_execution(self, model: Any) -> int:
         return int(model.steps_per_execution)

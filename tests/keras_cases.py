@@ -1,4 +1,4 @@
-"""Keras programs for one machine. `cases.py OUT_DIR CASE...` writes what each one computes.
+"""Keras programs for one machine. `keras_cases.py OUT_DIR [CASE...]` writes what each one computes.
 
 With OWN_STRATEGY set, the models are made under a MultiWorkerMirroredStrategy.
 """
@@ -326,6 +326,53 @@ def deciding_callbacks():
     before = int(model.optimizer.iterations.numpy())
     model.fit(X, spoilt, batch_size=8, callbacks=[keras.callbacks.TerminateOnNaN()], **QUIET)
     return result | {"steps until NaN": int(model.optimizer.iterations.numpy()) - before}
+
+
+@case
+def large_layer():
+    """Its gradient travels by itself, and its update is compiled."""
+    with scope():
+        widths = (1024, 520, 1)
+        model = keras.Sequential([keras.Input((5,)), *(layers.Dense(each, "tanh") for each in widths)])
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
+    return fitted(model, X, Y)
+
+
+@case
+def mean_of_the_sample_weights():
+    if "mean_with_sample_weight" not in keras.losses.MeanSquaredError.__doc__:
+        return {}  # Earlier releases lack it.
+    loss = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
+    return fitted(regression(loss=loss), X, Y, sample_weight=WEIGHTS)
+
+
+@case
+def loss_scaling():
+    def optimizer():
+        return keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1), dynamic_growth_steps=2)
+
+    return fitted(regression(optimizer), X, Y)
+
+
+@case
+def sparse_rows():
+    with scope():
+        model = keras.Sequential([keras.Input((5,), sparse=True), layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    data = tf.data.Dataset.from_tensor_slices((tf.sparse.from_dense(np.maximum(X, 0)), Y))
+    return fitted(model, data.batch(BATCH))
+
+
+@case
+def text_rows():
+    words = np.array([" ".join(f"w{token}" for token in row if token) for row in TOKENS], object)
+    with scope():
+        split = layers.TextVectorization(vocabulary=[f"w{n}" for n in range(1, 9)], output_sequence_length=6)
+        model = keras.Sequential([keras.Input((), dtype="string"), split, layers.Embedding(10, 3)])
+        model.add(layers.GlobalAveragePooling1D())
+        model.add(layers.Dense(1))
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    return fitted(model, tf.data.Dataset.from_tensor_slices((words, Y)).batch(BATCH))
 
 
 if __name__ == "__main__":
