@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TENSORFLOW ?= 2.16
+KERAS ?= 3.3.3
+RELEASE := .venv-$(TENSORFLOW)-$(KERAS)
 
-.PHONY: run test lint schema
+.PHONY: run test test-release lint schema
 
 run: .venv/installed
 	$(BIN)/launch cluster_specs/local4.yaml jobs/char_lstm.py
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(TESTS)
+
+# Only the files that have such tests, since others import what old releases cannot be installed beside.
+test-release: $(RELEASE)/installed
+	$(RELEASE)/bin/pytest -m releases $$(grep -l mark.releases tests/test_*.py) $(TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,3 +35,8 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed
+
+$(RELEASE)/installed: pyproject.toml
+	$(PYTHON) -m venv $(RELEASE)
+	$(RELEASE)/bin/pip install --quiet --editable '.[test]' 'tensorflow==$(TENSORFLOW).*' 'keras==$(KERAS)'
+	touch $@

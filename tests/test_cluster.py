@@ -35,6 +35,7 @@ def test_a_remote_eager_program_runs_unchanged(work):
     assert row(run.report["steps"], name="step()")["count"] == 40
 
 
+@pytest.mark.releases
 def test_array_arithmetic_in_launches_at_once_has_one_size_of_graph(work):
     shapes = [("--size", 2), ("--size", 10_000_000, "--rounds", 5)]
     runs = [work.launch("cluster: {local: 3}", JOBS / "array_arithmetic.py", *shape) for shape in shapes]

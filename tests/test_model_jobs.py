@@ -10,6 +10,7 @@ from harness import JOBS, ROOT, row
 PAIRS = [(f"wörd{number}s", f"wörd {number}") for number in range(12)]
 
 
+@pytest.mark.releases
 def test_stacked_lstm(work):
     run = work.launch("cluster: {local: 2}", JOBS / "stacked_lstm.py", "--layers=3", "--steps=6").ends()
     first, last = map(float, re.search(r"layers: 3, tasks: 2, loss: (\S+) to (\S+)", run.stdout).groups())

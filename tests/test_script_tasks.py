@@ -3,9 +3,11 @@
 import os
 import re
 
+import pytest
 from harness import JOBS, PROGRAMS, SPECS, row
 
 
+@pytest.mark.releases
 def test_between_graph_replication(work):
     spec = """
         cluster: {ps: 1, worker: 2}
@@ -17,6 +19,7 @@ def test_between_graph_replication(work):
     assert "[worker:1] RESULT b worker=1 w=2.00,-3.00" in run.stderr
 
 
+@pytest.mark.releases
 def test_multi_worker_with_a_custom_loop(work):
     run = work.launch("cluster: {worker: 2}", PROGRAMS / "multi_worker.py").ends()
     assert run.stdout == "RESULT d_loop replicas=2 w=2.00,-3.00\n"
@@ -37,6 +40,7 @@ def test_multi_worker_fit_beside_an_evaluator(work):
     assert "[evaluator:0] evaluating as evaluator" in run.stderr
 
 
+@pytest.mark.releases
 def test_parameter_server_with_one_script_for_all_roles(work):
     run = work.launch("cluster: {chief: 1, worker: 2, ps: 1}", PROGRAMS / "parameter_server.py").ends()
     assert "RESULT e steps=80 w=2.00,-3.00" in run.stdout

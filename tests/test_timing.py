@@ -54,6 +54,7 @@ def kinds(run):
     return [finding["kind"] for finding in run.report["findings"]]
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("source", PLANTED)
 def test_a_slow_task_a_known_transfer_and_a_heavy_op_off_the_path(work, source):
     run = work.launch("cluster: {local: 3}", PLANTED_OPS + PLANTED[source]).ends()

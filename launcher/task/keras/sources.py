@@ -44,6 +44,7 @@ def shuffled_alike(group: Group, kept: list[Any]) -> Iterator[None]:
     That dataset works for as long as `kept` does.
     """
     seed = int(group.table([random.SystemRandom().getrandbits(30)])[0, 0])
+    kept.append(draws := tf.Variable(0, dtype=tf.int64, trainable=False))
     with hooks.temporary():
 
         @hooks.around(tf.random, "shuffle")
@@ -51,9 +52,6 @@ def shuffled_alike(group: Group, kept: list[Any]) -> Iterator[None]:
         def shuffle(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
             if args or kwargs or tf.executing_eagerly() or tf.compat.v1.get_default_graph().seed is not None:
                 return original(value, *args, **kwargs)
-            with tf.init_scope():
-                draws = tf.Variable(0, dtype=tf.int64, trainable=False)
-            kept.append(draws)
             return tf.random.experimental.stateless_shuffle(
                 value, tf.stack([tf.constant(seed, tf.int64), draws.assign_add(1)])
             )
