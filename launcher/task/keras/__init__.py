@@ -9,7 +9,7 @@ from launcher.task.keras import timing
 from launcher.task.tracing.steps import Recorder
 from launcher.task.workers.membership import Membership
 
-_SUPPORTED = "Use TensorFlow 2.16 to 2.22, with Keras 3.3 to 3.16"
+_SUPPORTED = "Use TensorFlow 2.16 to 2.22, with Keras 3.0 to 3.16"
 
 
 def install_on_import(recorder: Recorder, membership: Membership) -> None:

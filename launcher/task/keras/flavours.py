@@ -77,7 +77,7 @@ class Flavour:
         return variable if isinstance(variable, tf.Variable) else variable.value
 
     def share_first_epoch(self, model: Any, leads: Callable[[Any], Any]) -> None:
-        model._initial_epoch = leads(model._initial_epoch)
+        model._initial_epoch = leads(getattr(model, "_initial_epoch", None))  # Keras 3.0 has none.
 
     def serve_predictions(self, model: Any, data: Any) -> list[Any]:
         """The items of our iterator that one call of `predict_function` is about."""

@@ -5,6 +5,7 @@ Needs only public names, but for rows where the workers don't count them: the lo
 
 import contextlib
 import functools
+import sys
 import threading
 import time
 from typing import Any
@@ -167,7 +168,10 @@ def _tracked_rows(model: Any, mode: str) -> float | None:
 
     step = getattr(model, f"{mode}_step")
     tracker: Any = getattr(model, "_loss_tracker", None) or getattr(model.compiled_loss, "_loss_metric", None)
-    is_counted = tracker is not None and str(step.__module__).startswith(("keras.", "tf_keras."))
+    package = str(step.__module__).partition(".")[0]
+    is_counted = tracker is not None and package in ("keras", "tf_keras")
+    if is_counted and sys.modules[package].__version__.startswith(("3.0.", "3.1.", "3.2.")):
+        return None  # These count steps.
     # Reading a variable that is spread over workers would be an all-reduce.
     if not is_counted or model.distribute_strategy.num_replicas_in_sync > 1:
         return None
