@@ -3,6 +3,7 @@
 Stored runs must open in every later release: add fields with defaults, and never rename one.
 """
 
+import enum
 import time as clock
 from typing import Literal
 
@@ -12,6 +13,7 @@ FORMAT = 1
 StepKind = Literal["span", "session", "function"]
 TraceMode = Literal["off", "sample", "all"]
 TrainingWay = Literal["shared", "strategy", "alone", "own loop"]
+ThreadKind = Literal["main", "other", "helper"]  # a helper is a queue runner, or the like
 Status = Literal["succeeded", "failed", "interrupted"]
 
 
@@ -85,17 +87,58 @@ class Usage(Event):
     tasks: dict[str, tuple[float, float]]  # CPU seconds so far, resident MB
 
 
+class CallState(enum.IntEnum):
+    PLAIN = 0
+    TRACED = 1
+    WARMING = 2  # it built a graph
+
+
+class Gap(Struct, array_like=True, gc=False):
+    """From the end of a call to the next step's start, in microseconds. Set-up has none."""
+
+    python: int
+    input: int
+
+
 class Calls(Struct, omit_defaults=True):
     name: str
     kind: StepKind
     micros: list[int]
     items: float = 0
     grew: int = 0  # calls that found the graph larger than at the call before
+    # These two go with `micros`, unless they would be all zeros.
+    states: list[CallState] = []
+    inputs: list[int] = []  # spent in `next()` on a tf.data iterator during the call
+    gaps: list[Gap] = []
+    thread: ThreadKind = "main"
+    source: str = ""  # the user's line that first called it
+    gap_lines: dict[str, int] = {}  # where that thread was found between steps, and how often
 
 
 class Steps(Event):
     calls: list[Calls]
     metrics: dict[str, list[tuple[float, float | None]]] = {}  # seconds before `time`, value
+    metric_steps: dict[str, list[int]] = {}  # the step of each of those points
+    tracing_us: int = 0  # that the main thread spent on opening, closing and reading traces
+    has_more: bool = False
+
+
+class Variable(Struct, array_like=True):
+    name: str
+    bytes: int
+    task: str
+    user: str  # the op that uses it in the forward pass
+
+
+class Graph(Event):
+    """What a trace doesn't say of the graph behind a step. Sent once."""
+
+    number: int
+    inputs: dict[str, list[str]]
+    sizes: dict[str, int]  # of outputs, where they are fixed
+    sources: dict[str, str]  # the user's file:line
+    variables: list[Variable]
+    updates: dict[str, int]  # the optimiser's ops, with the position of their variable; -1 for several
 
 
 class Op(Struct, array_like=True, gc=False):
@@ -125,6 +168,9 @@ class Interval(Struct, array_like=True):
     call: int  # from 1
     start: int
     end: int
+    graph: int = 0  # the number of its task's Graph
+    is_warming: bool = False
+    input: int = 0  # as in Calls.inputs
 
 
 class Trace(Event):
@@ -150,12 +196,19 @@ class Profile(Event):
     inputs: dict[str, list[str]] = {}
     sizes: dict[str, int] = {}
     truncated: bool = False
+    stages: dict[str, int] = {}  # each tf.data stage's own microseconds, by its path from the last stage
 
 
 class Training(Event):
     """How a script trains, among several workers: shared out by us or by its strategy, or by itself."""
 
     way: TrainingWay
+
+
+class Note(Event):
+    """What could not be measured. It is in the report, and not shown during the run."""
+
+    text: str
 
 
 class Notice(Event):
@@ -185,6 +238,8 @@ AnyEvent = (
     | Trace
     | Profile
     | Training
+    | Graph
+    | Note
     | Notice
     | AttemptEnded
     | RunEnded

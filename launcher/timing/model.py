@@ -33,6 +33,47 @@ class StepRow(Struct, kw_only=True):
     items_per_s: float | None
     graph_grew: int
     p50_ms_by_task: dict[str, float | None]
+    between_ms: float | None = None
+    input_ms: float | None = None
+    period_ms: float | None = None
+    source: str | None = None
+
+
+class Loop(Struct):
+    """Where the time of the repeated steps, and between them, went."""
+
+    task: str
+    seconds: float
+    setup_s: float  # the rest of the job: first calls, and what came before and after
+    shares: dict[str, float]  # by the keys of PARTS, the largest first; they add up to 1
+
+
+PARTS = {
+    "compute": "computing",
+    "communication": "communicating",
+    "input": "waiting for input",
+    "peers": "waiting for peers",
+    "between": "in Python between steps",
+    "overhead": "in steps but outside their ops",
+    "unsplit": "in steps that were not traced",
+    "tracing": "tracing",
+}
+
+
+class LayerRow(Struct):
+    name: str
+    task: str
+    forward_ms: float
+    backward_ms: float
+    update_ms: float
+    parameter_bytes: int
+    source: str | None = None
+
+
+class MetricRow(Struct):
+    name: str
+    last: float | None  # None if it is not finite
+    step: int | None
 
 
 class OpRow(Struct):
@@ -43,6 +84,8 @@ class OpRow(Struct):
     count: int
     total_ms: float
     ms_per_step: float
+    source: str | None = None
+    layer: str | None = None  # with its pass: "layer1 backward"
 
 
 class ScopeRow(Struct):
@@ -58,6 +101,7 @@ class TransferRow(Struct):
     ms_per_step: float
     count_per_step: float
     largest: str
+    largest_bytes: int | None = None
 
 
 class PathRow(Struct):
@@ -72,6 +116,7 @@ class Finding(Struct):
     text: str
     evidence: str
     advice: str
+    source: str | None = None
 
 
 class TracedStep(Struct):
@@ -81,6 +126,7 @@ class TracedStep(Struct):
     source: str
     calls: int
     mean_ms: float
+    traced_ms: float | None = None  # the traced calls' own mean, where it was scaled down to `mean_ms`
 
 
 class Phase(Struct):
@@ -106,6 +152,8 @@ class Charts(Struct):
     metrics: dict[str, Points]
     cpu_cores: dict[str, Points]
     rss_mb: dict[str, Points]
+    metrics_by_step: dict[str, Points] = {}
+    not_a_number: dict[str, list[tuple[float, int | None]]] = {}  # second and step, where each stretch begins
 
 
 class Report(Struct, kw_only=True):
@@ -127,8 +175,12 @@ class Report(Struct, kw_only=True):
     time_lost_s: float
     tasks: list[TaskRow]
     steps: list[StepRow]
+    loop: Loop | None = None
+    metrics: list[MetricRow] = []
     traced_step: TracedStep | None = None
+    layers: list[LayerRow] = []
     ops: list[OpRow] = []
+    ops_left_out: int = 0
     scopes: list[ScopeRow] = []
     transfers: list[TransferRow] = []
     critical_path: list[PathRow] = []
