@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 FORMAT = 1
-StepKind = Literal["span", "session", "function"]
+StepKind = Literal["span", "session", "function", "loop"]
 TraceMode = Literal["off", "sample", "all"]
 TrainingWay = Literal["shared", "strategy", "alone", "own loop"]
 ThreadKind = Literal["main", "other", "helper"]  # a helper is a queue runner, or the like
@@ -196,6 +196,7 @@ class Profile(Event):
     inputs: dict[str, list[str]] = {}
     sizes: dict[str, int] = {}
     truncated: bool = False
+    unfinished: list[Interval] = []  # calls that were under way when it closed
     stages: dict[str, int] = {}  # each tf.data stage's own microseconds, by its path from the last stage
 
 

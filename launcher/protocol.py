@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from launcher import events
 from launcher.events import AnyEvent, Message, TraceMode
 
 Stream = Literal["stdout", "stderr", "stack"]
@@ -63,6 +64,7 @@ class Start(Message):
     stdin_fd: int | None = None  # inherited by a local agent; others get Input
     shared_seed: int | None = None  # with `data_parallel`
     gradient_type: str = "float32"
+    scratch: str = ""  # a folder for profiles on their way, which the agent names and removes
 
 
 class Probe(Message):
@@ -212,6 +214,21 @@ _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
     functools.reduce(operator.or_, _PASSING, AnyEvent)
 )
 decode = _decoder.decode
+_task_decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
+    (events.Started | events.Joining | events.Training | events.Note | events.Notice)
+    | (events.Steps | events.Trace | events.Profile | events.Graph)
+    | (Window | WindowReady | Post | Serving | Lingering | Raised | Refused)
+)
+
+
+def decode_from_task(line: bytes, task: str) -> Message:
+    """A script shares its process with our code, and may write anything to any descriptor."""
+    try:
+        message = _task_decoder.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        message = events.Notice(f"some timing data was lost: {task} sent a message that could not be read")
+    message.task = task
+    return message
 
 
 def encode(message: Message) -> bytes:

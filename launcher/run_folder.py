@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -58,12 +58,12 @@ class RunFolder:
     def files_from(self, host: str) -> Path:
         return self.path / "hosts" / host
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
         """Whole or not at all."""
         partial = self.path / f".{name}.{os.getpid()}"
         try:
             with open(partial, "wb", opener=_private) as file:
-                file.write(data)
+                file.writelines([data] if isinstance(data, bytes) else data)
             partial.replace(self.path / name)
         finally:
             partial.unlink(missing_ok=True)

@@ -46,6 +46,10 @@ def size(count: float) -> str:
     return f"{count:,.1f} GB"
 
 
+def number(value: float | None) -> str:
+    return "not a number" if value is None else f"{value:.4g}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

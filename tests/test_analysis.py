@@ -121,7 +121,9 @@ def test_a_call_counts_only_if_the_ops_inside_it_do_not(other_us, names, compute
 
 @given(schedules())
 def test_the_perfetto_trace_has_no_overlap_on_a_track_and_every_flow_is_bound(schedule):
-    records = json.loads(perfetto.render(*summary_of(trace_of(schedule)), began_us=-10))["traceEvents"]
+    records = json.loads(b"".join(perfetto.render(*summary_of(trace_of(schedule)), began_us=-10)))[
+        "traceEvents"
+    ]
     slices = sorted(
         (each["tid"], each["ts"], each["ts"] + each["dur"]) for each in records if each["ph"] == "X"
     )

@@ -10,6 +10,7 @@ import selectors
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -38,15 +39,16 @@ _REPORTED_ENV = (
 def main() -> None:
     """The one argument is how many seconds the supervisor may be silent."""
     patience_s = float(sys.argv[1])
-    warden_alive = warden.split()
+    scratch = os.path.join(tempfile.gettempdir(), f"launch-profiles-{os.urandom(8).hex()}")
+    warden_alive = warden.split(scratch)
     os.write(1, b"\n")  # Ends whatever a login shell printed.
     outbox = protocol.Outbox(os.dup(1))
     try:
-        Agent(outbox.send, warden_alive).serve(patience_s)
+        Agent(outbox.send, warden_alive, scratch).serve(patience_s)
     except Exception:
         traceback.print_exc()
     finally:
-        warden.kill_descendants()
+        warden.leave_nothing(scratch)
         outbox.close(timeout=1)
         os._exit(0)
 
@@ -74,8 +76,8 @@ def _cpus() -> list[int]:
 
 
 class Agent:
-    def __init__(self, send: Callable[[Message], None], warden_alive: int) -> None:
-        self._send = send
+    def __init__(self, send: Callable[[Message], None], warden_alive: int, scratch: str) -> None:
+        self._send, self._scratch = send, scratch
         self._selector = selectors.DefaultSelector()
         self._reservations = Reservations()
         self._ports: dict[str, int] = {}
@@ -178,7 +180,7 @@ class Agent:
 
     def _start(self, order: protocol.Start) -> None:
         self._freeze_timeout = order.freeze_timeout
-        order.cwd = os.path.expanduser(order.cwd)
+        order.cwd, order.scratch = os.path.expanduser(order.cwd), self._scratch
         if order.staged and self._stage:
             for folder in (order.cwd, order.run_dir):
                 if Path(folder).is_relative_to(self._stage.path):
@@ -226,9 +228,11 @@ class Agent:
         if not chunk:
             with contextlib.suppress(KeyError):
                 self._selector.unregister(child.channel)
-        for line in self._channel_lines[child.process.task].feed(chunk):
-            message = protocol.decode(line)
+        for line in filter(None, self._channel_lines[child.process.task].feed(chunk)):
+            message = protocol.decode_from_task(line, child.process.task)
             if isinstance(message, Started):
+                if child.pid:
+                    continue
                 child.pid = message.pid
             elif isinstance(message, protocol.Raised):
                 self._drain(child)  # What it printed before the error comes before the error.

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import select
+import shutil
 import signal
 import sys
 import time
@@ -21,7 +22,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 RELAYED_SIGTERM = signal.SIGUSR1
 
 
-def split() -> int:
+def split(scratch: str) -> int:
     """Returns in the inner process only, with a descriptor that ends when the warden does."""
     _adopt_orphans()
     for number in (*STOP_SIGNALS, RELAYED_SIGTERM):
@@ -32,7 +33,7 @@ def split() -> int:
         # With cgroups, Slurm signals only the process that it started.
         signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, RELAYED_SIGTERM))
         os.close(agent_end)
-        _keep_watch(agent_alive)
+        _keep_watch(agent_alive, scratch)
     os.close(warden_end)
     os.close(agent_alive)
     os.setsid()
@@ -52,14 +53,19 @@ def kill_descendants() -> None:
                 pass
 
 
-def _keep_watch(agent_alive: int) -> NoReturn:
+def leave_nothing(scratch: str) -> None:
+    kill_descendants()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _keep_watch(agent_alive: int, scratch: str) -> NoReturn:
     events = select.poll()
     events.register(agent_alive, select.POLLIN)
     events.register(0, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
     events.poll()
     # If stdin closed, a healthy agent needs a moment to tidy up. A frozen one is not waited for.
     select.select([agent_alive], [], [], 2)
-    kill_descendants()
+    leave_nothing(scratch)
     os._exit(0)
 
 

@@ -35,5 +35,5 @@ def rebuild(path: Path | None) -> str:
 
 
 def compare(before: Path, after: Path) -> str:
-    old, new = (summarise(Ledger.of(RunFolder.find(path).events()))[0] for path in (before, after))
-    return changes.describe((before, after), old, new)
+    ledgers = [Ledger.of(RunFolder.find(path).events()) for path in (before, after)]
+    return changes.describe((before, after), ledgers)

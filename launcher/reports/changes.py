@@ -8,22 +8,27 @@ from rich.console import RenderableType
 from launcher.reports.screen import Cell, plain, render, table
 from launcher.text import duration, shorten, size
 from launcher.timing import comparison
+from launcher.timing.ledger import Ledger
 from launcher.timing.model import Report
+from launcher.timing.summary import summarise
 
 _MOST_ROWS = 12
 _STYLES = {"faster": "bold green", "slower": "bold red"}
 
 
-def describe(paths: tuple[Path, Path], before: Report, after: Report) -> str:
+def describe(paths: tuple[Path, Path], ledgers: list[Ledger]) -> str:
+    before, after = (summarise(ledger)[0] for ledger in ledgers)
+    changes = comparison.steps(*(ledger.steps for ledger in ledgers))
     heads = [
         plain(f"{label}  {path}: {' '.join(run.command)}, {run.status} after {duration(run.wall_s * 1000)}")
         for label, path, run in zip(("before", "after "), paths, (before, after), strict=True)
     ]
-    return render(heads, stream=1, wrap=False) + render(_sections(before, after), stream=1)
+    return render(heads, stream=1, wrap=False) + render(_sections(before, after, changes), stream=1)
 
 
-def _sections(before: Report, after: Report) -> Iterator[RenderableType]:
-    changes = comparison.steps(before, after)
+def _sections(
+    before: Report, after: Report, changes: list[comparison.StepChange]
+) -> Iterator[RenderableType]:
     rows: list[list[Cell]] = []
     for change in sorted(changes, key=lambda change: change.verdict not in _STYLES)[:_MOST_ROWS]:
         old, new, verdict = change.before_ms, change.after_ms, str(change.verdict)
@@ -33,7 +38,7 @@ def _sections(before: Report, after: Report) -> Iterator[RenderableType]:
         rows.append([shorten(change.name, 50), *times, plain(verdict, _STYLES.get(change.verdict, "dim"))])
     if rows:
         yield ""
-        yield table(["step (p50)", "before", "after", ""], rows)
+        yield table(["step and its gap (p50)", "before", "after", ""], rows)
     for heading, places, show in (
         ("where, per step", comparison.places(before, after, changes), duration),
         ("bytes per step", comparison.traffic(before, after), size),

@@ -8,11 +8,12 @@ from rich.padding import Padding
 from rich.text import Text
 
 from launcher.reports.screen import Cell, plain, render, table
-from launcher.text import duration, plural, short_name, shorten, size, without_dumps
-from launcher.timing.model import Report, TaskRow
+from launcher.text import duration, listing, number, plural, short_name, shorten, size, without_dumps
+from launcher.timing.model import PARTS, Report, TaskRow, TransferRow
 
 _STATUS_STYLES = {"succeeded": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
 _MOST_STEPS, _MOST_TASKS, _MOST_OPS, _MOST_TRANSFERS = 5, 8, 3, 3
+_MOST_LAYERS, _MOST_METRICS = 5, 8
 _BAR_WIDTH = 12
 
 
@@ -42,7 +43,7 @@ def failure(report: Report, stream: int) -> str:
 
 def _sections(report: Report) -> Iterator[RenderableType]:
     name = Path(report.command[0]).name if report.command else "the run"
-    phases = ", ".join(f"{phase.name} {phase.seconds:.1f} s" for phase in report.phases)
+    phases = ", ".join(f"{phase.name} {max(0, phase.seconds):.1f} s" for phase in report.phases)
     yield ""
     yield (
         plain(f"{name} ", "bold")
@@ -54,7 +55,7 @@ def _sections(report: Report) -> Iterator[RenderableType]:
         for number, attempt in list(enumerate(report.attempt_log, 1))[-_MOST_STEPS:]:
             how = f"{attempt.failure.task} {attempt.failure.reason}" if attempt.failure else "ran to the end"
             yield plain(f"  attempt {number}, {duration(attempt.wall_s * 1000)}: {how}")
-    for section in (_findings, _steps, _tasks, _ops):
+    for section in (_loop, _findings, _steps, _metrics, _tasks, _layers, _ops):
         if parts := list(section(report)):
             yield from ["", *parts]
     yield ""
@@ -62,10 +63,21 @@ def _sections(report: Report) -> Iterator[RenderableType]:
         yield plain(note, "dim")
 
 
+def _loop(report: Report) -> Iterator[RenderableType]:
+    if loop := report.loop:
+        shares = [f"{share:.0%} {PARTS[part]}" for part, share in loop.shares.items() if share >= 0.005]
+        yield plain(f"The loop took {duration(loop.seconds * 1000)}: {', '.join(shares)}.", "bold")
+        yield plain(
+            f"Set-up, first calls and the rest of the job took {duration(loop.setup_s * 1000)}.", "dim"
+        )
+
+
 def _findings(report: Report) -> Iterator[RenderableType]:
     for finding in report.findings:
-        yield plain(f"! {finding.text}", "bold yellow")
-        yield Padding(plain(f"{finding.evidence} {finding.advice}"), (0, 0, 0, 2))
+        yield plain(f"! {finding.text}", "bold yellow") + plain(
+            f" ({finding.source})" if finding.source else ""
+        )
+        yield Padding(plain(f"{finding.evidence} {finding.advice.replace('`', '')}"), (0, 0, 0, 2))
 
 
 def _steps(report: Report) -> Iterator[RenderableType]:
@@ -73,14 +85,37 @@ def _steps(report: Report) -> Iterator[RenderableType]:
         [
             shorten(step.name, 44),
             f"{step.count:,}",
-            *map(_time, (step.first_ms, step.p50_ms, step.p95_ms)),
+            *map(_time, (step.first_ms, step.p50_ms, step.p95_ms, step.input_ms, step.between_ms)),
             f"{step.items_per_s:,.0f}" if step.items_per_s else "",
         ]
         for step in report.steps[:_MOST_STEPS]
     ]
     if rows:
-        yield table(["step", "calls", "first", "p50", "p95", "items/s"], rows)
+        yield table(["step", "calls", "first", "p50", "p95", "input", "between", "items/s"], rows)
     yield from _rest(len(report.steps) - _MOST_STEPS, "more step")
+
+
+def _metrics(report: Report) -> Iterator[RenderableType]:
+    if values := [f"{shorten(row.name, 30)} {number(row.last)}" for row in report.metrics]:
+        yield plain(f"Last values: {listing(values, _MOST_METRICS)}")
+
+
+def _layers(report: Report) -> Iterator[RenderableType]:
+    rows = [
+        [
+            shorten(layer.name, 30),
+            short_name(layer.task),
+            layer.source or "",
+            *(_time(ms or None) for ms in (layer.forward_ms, layer.backward_ms, layer.update_ms)),
+            size(layer.parameter_bytes) if layer.parameter_bytes else "-",
+        ]
+        for layer in report.layers[:_MOST_LAYERS]
+    ]
+    if len(rows) > 1:
+        yield table(
+            ["layer", "where", "line", "forward", "backward", "update", "weights"], rows, text_columns=3
+        )
+        yield from _rest(len(report.layers) - _MOST_LAYERS, "more row")
 
 
 def _tasks(report: Report) -> Iterator[RenderableType]:
@@ -107,27 +142,44 @@ def _tasks(report: Report) -> Iterator[RenderableType]:
     yield from _rest(len(report.tasks) - _MOST_TASKS, "less busy task")
     if traced := report.traced_step:
         calls = plural(traced.calls, "traced call")
-        yield plain(
-            f"The split is of {shorten(traced.name, 40)}: {duration(traced.mean_ms)} over {calls}.", "dim"
+        how = (
+            f", scaled from {calls} of {duration(traced.traced_ms)}" if traced.traced_ms else f" over {calls}"
         )
+        yield plain(f"The split is of {shorten(traced.name, 40)}: {duration(traced.mean_ms)}{how}.", "dim")
 
 
 def _ops(report: Report) -> Iterator[RenderableType]:
     main = [op for op in report.ops if report.traced_step and op.step == report.traced_step.name]
     rows = [
-        [f"{shorten(op.name, 44)} ({op.type})", short_name(op.task), _time(op.ms_per_step), ""] for op in main
-    ]
-    rows = rows[:_MOST_OPS] + [
         [
-            f"{shorten(transfer.largest, 44)} (sent)",
+            f"{shorten(op.layer or op.name, 44)} ({op.type})",
+            short_name(op.task),
+            op.source or "",
+            _time(op.ms_per_step),
+            "",
+        ]
+        for op in main[:_MOST_OPS]
+    ]
+    rows += [
+        [
+            _tensors(transfer),
             f"{short_name(transfer.source)} > {short_name(transfer.destination)}",
+            "",
             _time(transfer.ms_per_step),
             "size unknown" if transfer.bytes_per_step is None else size(transfer.bytes_per_step),
         ]
         for transfer in report.transfers[:_MOST_TRANSFERS]
     ]
     if rows:
-        yield table(["top ops and transfers", "where", "per step", ""], rows, text_columns=2)
+        yield table(["top ops and transfers", "where", "line", "per step", ""], rows, text_columns=3)
+
+
+def _tensors(transfer: TransferRow) -> str:
+    """The row's bytes are those of all of them."""
+    if transfer.count_per_step <= 1:
+        return f"{shorten(transfer.largest, 44)} (sent)"
+    largest = f", the largest {size(transfer.largest_bytes)}" if transfer.largest_bytes else ""
+    return f"{round(transfer.count_per_step, 1):,g} tensors sent{largest}"
 
 
 def _bar(task: TaskRow) -> Text:

@@ -45,15 +45,21 @@ class Context:
         self.ledger = Ledger()
         self.stdin = StdinRelay()
         self.signal: int | None = None
-        self.hurry = False
+        self.hurry = self.is_reporting = False
         self.dismissed = False  # the program that holds the cluster is done with it
-        self._signalled = float("inf")
+        self._signalled, self._last_signalled = float("inf"), float("-inf")
         self._event_log = Appender(self.folder.event_log, self.console.warn)
         self._warned: set[str] = set()
         self._logs: dict[str, Appender] = {}
 
     def record(self, event: Event) -> None:
-        self.ledger.add(event)
+        try:
+            self.ledger.add(event)
+        except Exception as error:  # A task's records may make no sense, and timing never ends a job.
+            if not event.task:
+                raise
+            self.notice(f"some timing data from {event.task} was lost: {error!r}")
+            return
         self._event_log.write(protocol.encode(event))
         if isinstance(event, Training):
             self.warn_once(*self.ledger.training.warnings())
@@ -79,6 +85,9 @@ class Context:
         now = time.monotonic()
         # A lost terminal sends SIGHUP twice, and Slurm's time limit SIGTERM, with nobody in a hurry.
         is_insistent = number == signal.SIGINT or (number == signal.SIGTERM and self.spec.backend != "slurm")
+        if self.is_reporting and is_insistent and now - self._last_signalled > _ECHO_S:
+            raise KeyboardInterrupt
+        self._last_signalled = now
         self.hurry |= is_insistent and now - self._signalled > _ECHO_S
         self._signalled = min(now, self._signalled)
         self.signal = self.signal or number

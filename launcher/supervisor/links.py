@@ -91,6 +91,8 @@ class Link:
                     if isinstance(message, protocol.Pong):
                         self._set_clock(message, now)
                     else:
+                        if isinstance(message, protocol.Hello):  # So the clock is known before any event.
+                            self.send(protocol.Ping())
                         message.time -= self.clock.offset_s
                         self._inbox.put((self, message))
         self._stderr_reader.join(1)

@@ -3,7 +3,7 @@
 import time
 
 from launcher.supervisor.roster import Roster
-from launcher.text import listing, short_name
+from launcher.text import listing, number, short_name
 from launcher.timing.ledger import Ledger
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧"
@@ -27,6 +27,5 @@ def line(phase: str, roster: Roster, ledger: Ledger) -> str:
     elif roster.where(lambda member: member.joining):
         parts.append("joining the cluster")
     parts.append(f"{len(up)}/{len(roster)} tasks up")
-    latest = {name: series.points[-1][1] for name, series in ledger.metrics.items()}
-    parts += [f"{name} {value:.4g}" for name, value in latest.items() if value is not None][:2]
+    parts += [f"{row.name} {number(row.last)}" for row in ledger.metrics.rows()[:2]]
     return "  ".join(parts)

@@ -54,7 +54,16 @@ def run(context: Context, on_ready: Callable[[Roster], None] = lambda _: None) -
     if context.signal and not (outcome.failure and spec.backend == "attach"):
         status, outcome = "interrupted", Outcome(128 + context.signal, outcome.failure)
     context.record(RunEnded(status, outcome.exit_code, outcome.failure))
-    _report(context)
+    try:
+        context.is_reporting = True
+        _report(context)
+        context.is_reporting = False
+    except (Exception, KeyboardInterrupt) as error:  # The job's own result stands.
+        context.is_reporting = False
+        why = f"could not be made ({error!r})" if isinstance(error, Exception) else "was interrupted"
+        context.console.warn(f"the report {why}. `launch report {context.folder.path}` tries again.")
+        if failure := outcome.failure:
+            context.console.warn(f"{failure.task or 'the cluster'}: {failure.reason}")
     context.console.close(keep_waiting=lambda: not context.signal)
     return outcome
 

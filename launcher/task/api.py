@@ -1,13 +1,14 @@
 """What a job may import. All of it also works under plain `python`, on one device and without timing."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
-from launcher.task.tracing import steps
+from launcher.task.tracing import recorder as recording
+from launcher.task.tracing.spans import Span
 from launcher.text import suggestion, task_name
+
+_MOST_ITEMS = 1e18
 
 
 def devices(job: str | None = None) -> list[str]:
@@ -39,19 +40,27 @@ def session_at(target: str, graph: Any, config: Any) -> Any:
     return tf.compat.v1.Session(target, graph, own)
 
 
-@contextlib.contextmanager
-def span(name: str, items: SupportsFloat = 0) -> Iterator[None]:
+def span(name: str, items: SupportsFloat | None = 0) -> Span:
     """Time a block, or each call of a decorated function. `items` handled in it give the throughput."""
-    if recorder := steps.active:
-        with steps.Timed(recorder, recorder.step("span", str(name)), float(items)):
-            yield
-    else:
-        yield
+    count = _number(f"items of the span {name}", 0 if items is None else items) if recording.active else 0
+    return Span(str(name), count if count and 0 < count < _MOST_ITEMS else 0)
 
 
 def record(**metrics: SupportsFloat) -> None:
     """Add a point to each named chart of the report: `record(loss=0.3)`."""
-    for name, value in metrics.items():
-        number = float(value)
-        if steps.active:
-            steps.active.record(name, number)
+    if recorder := recording.active:
+        for name, value in metrics.items():
+            if (number := _number(f"metric {name}", value)) is not None:
+                recorder.record(name, number)
+
+
+def _number(what: str, value: Any) -> float | None:
+    """Measuring never ends a job, so anything else is left out with a note."""
+    try:
+        return float(value.item() if getattr(value, "ndim", 0) and hasattr(value, "item") else value)
+    except Exception:
+        if recording.active:
+            recording.active.note(
+                f"The {what[:80]} got a {type(value).__name__}, not one number; it was left out."
+            )
+        return None

@@ -9,13 +9,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from launcher import listeners
-from launcher.events import Message, Notice
+from launcher.events import Message, Note, Notice
 from launcher.protocol import Lines, Lock, decode, encode, write_all
+from launcher.text import encodable
 
-_TICK_S = 0.25
+_TICK_S = 0.1
+_MOST_NOTES = 20
+_Result = TypeVar("_Result")
 
 
 class Channel:
@@ -24,6 +27,8 @@ class Channel:
         self.connected = True
         self.handlers: dict[type[Message], Callable[[Any], None]] = {Lock: lambda _: listeners.lock()}
         self.on_tick: list[Callable[[], None]] = []
+        self.listener = 0  # its thread
+        self._noted: set[str] = set()
         self._fd = fd
         self._sending = threading.RLock()
         os.register_at_fork(after_in_child=self._disconnect)
@@ -31,7 +36,7 @@ class Channel:
     def send(self, message: Message) -> None:
         if self.connected:
             message.task = self.task
-            data = encode(message)
+            data = b"\n" + encode(message)  # Ends whatever else the script wrote here.
             # A signal handler that raised half-way through a line would garble all that follows.
             with self._sending, contextlib.suppress(OSError):
                 blocked = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
@@ -40,11 +45,16 @@ class Channel:
                 finally:
                     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
+    def note(self, text: str) -> None:
+        if text not in self._noted and len(self._noted) < _MOST_NOTES:
+            self._noted.add(text)
+            self.send(Note(encodable(text)))
+
     def listen_in_background(self) -> None:
         _thread.start_new_thread(self.listen, ())  # Not threading.Thread, which a script would see listed.
 
     def listen(self) -> None:
-        lines = Lines()
+        self.listener, lines = threading.get_ident(), Lines()
         incoming = select.poll()
         incoming.register(self._fd, select.POLLIN)
         next_tick = 0.0
@@ -63,13 +73,14 @@ class Channel:
                 for tick in self.on_tick:
                     self.safely(tick)
 
-    def safely(self, function: Callable[..., object], *arguments: object) -> None:
+    def safely(self, function: Callable[..., _Result], *arguments: object) -> _Result | None:
         """A fault in our measuring must not end the user's job."""
         try:
-            function(*arguments)
+            return function(*arguments)
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
-            self.send(Notice(f"some timing data was lost: {error!r} in {where.name}"))
+            self.send(Notice(encodable(f"some timing data was lost: {error!r} in {where.name}")))
+            return None
 
     def _disconnect(self) -> None:
         """A process that the script forks is not the task."""

@@ -22,7 +22,8 @@ from launcher.task import hooks, imports, keras, spinning
 from launcher.task.channel import Channel
 from launcher.task.joining import chief, contexts, servers, sessions
 from launcher.task.orders import STACK_SIGNAL, Orders
-from launcher.task.tracing import functions, scheduled, steps
+from launcher.task.tracing import functions, inputs, scheduled
+from launcher.task.tracing import recorder as recording
 from launcher.task.tracing.profiler import Profiler
 from launcher.task.tracing.sessions import SessionTimer
 from launcher.task.tracing.windows import Windows
@@ -38,10 +39,10 @@ _PEER_WORDS = ("Collective ops is aborted", "oordination service", "GRPC error i
 def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> None:
     go = threading.Event()
     channel.handlers[Go] = lambda _: go.set()
-    profiler = Profiler(channel)
     tracing = orders.start.trace
-    windows = Windows(channel, profiler, tracing if process.lead else "off")
-    recorder = steps.active = steps.Recorder(channel, windows)
+    profiler = Profiler(channel, orders.start.scratch, tracing != "all")
+    windows = Windows(channel, profiler, tracing, process.lead)
+    recorder = recording.active = recording.Recorder(channel, windows)
     own_servers: list[Any] = []
     membership = Membership(channel, orders.start.shared_seed, orders.start.gradient_type)
     ended_well = is_awaited = False
@@ -60,6 +61,13 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             go.wait()
             membership.finish_leaving()
 
+    @hooks.around(os, "_exit")
+    def exit_at_once(original: hooks.Function, code: int) -> None:
+        try:
+            recorder.finish()
+        finally:
+            original(code)
+
     def lock() -> None:
         if orders.start.closed and sys.platform == "linux":
             listeners.lock()
@@ -74,6 +82,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             "Session steps are not timed": SessionTimer(channel, recorder, tracing).install,
             "tf.function steps are not timed": lambda: functions.install(recorder),
             "ClusterCoordinator steps are not timed": lambda: scheduled.install(recorder),
+            "waiting for input is not timed": lambda: inputs.install(recorder),
             "eager steps are not traced": profiler.install,
             "a Session that waits for a server is not noticed": lambda: sessions.install(channel),
             "a strategy that waits for a task is not noticed": lambda: contexts.install(channel, on_joined),
@@ -103,6 +112,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
         ended_well = not stop.code
         raise
     finally:
+        if ended_well and membership.group:  # So that no op is under way while the profiler stops.
+            channel.safely(windows.finish)
         is_awaited = ended_well and membership.begin_leaving()
 
 

@@ -36,6 +36,7 @@ def run(order: Start, process: Process, channel: Channel) -> None:
     if order.outlast_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _server = start(order.cluster, process.job, process.index, order.closed)
-    hooks.install_optional(channel, "eager steps are not traced", Profiler(channel).install)
+    profiler = Profiler(channel, order.scratch, order.trace != "all")
+    hooks.install_optional(channel, "eager steps are not traced", profiler.install)
     channel.send(Serving())
     channel.listen()

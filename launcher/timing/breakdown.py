@@ -1,16 +1,23 @@
 """Where the time of a step went, averaged over its samples."""
 
 import functools
+import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from launcher.events import Op
+from launcher.timing import split
 from launcher.timing.critical_path import Path, critical_path
-from launcher.timing.model import OpRow, PathRow, ScopeRow, TransferRow
+from launcher.timing.layers import Layers
+from launcher.timing.model import LayerRow, OpRow, PathRow, ScopeRow, TransferRow
 from launcher.timing.samples import Sample
+from launcher.timing.split import Split
 from launcher.timing.stretches import covered
+from launcher.timing.tally import Tally
 
 _MOST_PATH_ROWS = 200
 _Item = TypeVar("_Item")
@@ -23,19 +30,50 @@ class Shares(NamedTuple):
 
 
 class Breakdown:
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        """Of one step. First calls and cut-off samples count only where there are no others."""
+    def __init__(self, samples: Sequence[Sample], tally: Tally | None, peers: Set[str]) -> None:
+        """Of one step. Calls that warm up, or were cut off, count only where there are no others."""
         whole = [sample for sample in samples if not sample.truncated] or list(samples)
-        self.samples = [sample for sample in whole if sample.call > 1] or whole
-        self.step, self.is_warm = samples[0].step, self.samples[0].call > 1
+        self.samples = [sample for sample in whole if sample.is_warm] or whole
+        self.step, self.is_warm = samples[0].step, self.samples[0].is_warm
+        self.is_whole = self.is_warm and not self.samples[0].truncated
         self.calls = sum(sample.calls for sample in self.samples)
-        self.mean_ms = sum(sample.length for sample in self.samples) / self.calls / 1000
+        self.traced_ms = sum(sample.length for sample in self.samples) / self.calls / 1000
         self.typical = sorted(self.samples, key=lambda sample: sample.length)[(len(self.samples) - 1) // 2]
+        self.tally = tally
+        self._peers = peers if self.typical.source == "profiler" else set()
+        is_comparable = self.is_whole and not any(
+            each.calls > 1 or each.returned_early for each in self.samples
+        )
+        self.untraced = tally.untraced if tally and tally.knows_states and is_comparable else None
+        self.mean_ms = (
+            min(self.traced_ms, self.untraced.mean_ms or math.inf) if self.untraced else self.traced_ms
+        )
 
     @functools.cached_property
-    def computing_ms(self) -> float:
-        """The time of a call in which any task computes."""
-        return sum(covered(sample.ops) for sample in self.samples) / self.calls / 1000
+    def split(self) -> Split:
+        """Of an untraced call, where there is one to go by."""
+        if not (times := self.untraced) or not times.total:
+            return self._traced_split
+        return self._traced_split.fitted(times.mean_ms, times.input / times.count / 1000)
+
+    @functools.cached_property
+    def scale(self) -> float:
+        """From the traced time of ops and transfers to their share of an untraced call."""
+        traced, fitted = (each.compute + each.communication for each in (self._traced_split, self.split))
+        return min(1, fitted / traced) if traced and self.mean_ms < self.traced_ms else 1
+
+    @functools.cached_property
+    def _traced_split(self) -> Split:
+        return split.of_samples(self.samples, self._peers)
+
+    @functools.cached_property
+    def gap_busy_share(self) -> float:
+        gaps_us = sum(sample.gap_us for sample in self.samples)
+        return min(1, sum(sample.gap_busy_us for sample in self.samples) / gaps_us) if gaps_us > 0 else 0
+
+    @functools.cached_property
+    def layers(self) -> Layers:
+        return Layers(self.typical.graph)
 
     @functools.cached_property
     def busy_ms(self) -> float:
@@ -54,24 +92,48 @@ class Breakdown:
                 watched[task] += sample.length
                 computing[task] += covered(ops[task])
                 busy[task] += covered([*ops[task], *sent[task], *received[task]])
-        return {
-            task: Shares(computing[task] / us, (busy[task] - computing[task]) / us)
-            for task, us in watched.items()
-        }
+        scale = self.scale * self.traced_ms / self.mean_ms
+        shares = {}
+        for task, us in watched.items():
+            micros = max(us / scale if scale else math.inf, busy[task])
+            shares[task] = Shares(computing[task] / micros, (busy[task] - computing[task]) / micros)
+        return shares
 
     @functools.cached_property
     def ops(self) -> list[OpRow]:
         counts = Counter((op.task, op.name, op.type) for sample in self.samples for op in sample.ops)
         rows = [
-            OpRow(*key, self.step, counts[key], us / 1000, round(us / 1000 / self._calls_seen(key[0]), 4))
+            OpRow(*key, self.step, counts[key], us / 1000, self._per_call_ms(us, key[0]))
             for key, us in self._time_by(lambda op: (op.task, op.name, op.type)).items()
         ]
         return sorted(rows, key=lambda row: -row.total_ms)
 
+    def in_users_terms(self, row: OpRow) -> OpRow:
+        part = self.layers.part(row.name)
+        return replace(row, source=self.layers.source(row.name), layer=str(part) if part else None)
+
+    @functools.cached_property
+    def layer_rows(self) -> list[LayerRow]:
+        """The slowest first. A layer that is spread over tasks has a row for each; peers repeat the lead's."""
+        rows = {
+            (name, task): LayerRow(name, task, 0, 0, 0, size)
+            for (name, task), size in self.layers.parameter_bytes().items()
+        }
+        for (task, part), us in self._time_by(lambda op: (op.task, self.layers.part(op.name))).items():
+            if part and task not in self._peers:
+                row = rows.setdefault((part.layer, task), LayerRow(part.layer, task, 0, 0, 0, 0))
+                setattr(row, f"{part.way}_ms", self._per_call_ms(us, task))
+        sources: dict[str, str | None] = {}
+        for op in self.ops:
+            if (part := self.layers.part(op.name)) and part.way != "update" and not sources.get(part.layer):
+                sources[part.layer] = self.layers.source(op.name)
+        found = [replace(row, source=sources.get(row.name)) for row in rows.values()]
+        return sorted(found, key=lambda row: -(row.forward_ms + row.backward_ms + row.update_ms))
+
     def scopes(self) -> list[ScopeRow]:
         totals = self._time_by(lambda op: (op.task, _scope(op.name)))
         return [
-            ScopeRow(task, scope, round(us / 1000 / self._calls_seen(task), 4))
+            ScopeRow(task, scope, self._per_call_ms(us, task))
             for (task, scope), us in totals.most_common()
             if scope
         ]
@@ -89,10 +151,10 @@ class Breakdown:
         for pair, transfers in grouped(everything, lambda each: (each.source, each.destination)).items():
             calls = min(map(self._calls_seen, pair))
             sizes = [each.bytes for each in transfers if each.bytes is not None]
-            largest = max(transfers, key=lambda each: (each.bytes or 0, each.end - each.start)).tensor
+            largest = max(transfers, key=lambda each: (each.bytes or 0, each.end - each.start))
             size = round(sum(sizes) / calls) if sizes else None
-            per_step = round(micros[pair] / calls / 1000, 4), round(len(transfers) / calls, 2)
-            rows.append(TransferRow(*pair, size, *per_step, largest))
+            per_step = round(micros[pair] * self.scale / calls / 1000, 4), round(len(transfers) / calls, 2)
+            rows.append(TransferRow(*pair, size, *per_step, largest.tensor, largest.bytes))
         return sorted(rows, key=lambda row: (-(row.bytes_per_step or 0), -row.ms_per_step))
 
     @functools.cached_property
@@ -110,7 +172,7 @@ class Breakdown:
             )
             micros[key] += link.end - link.start
         kept = dict(micros.most_common(_MOST_PATH_ROWS))
-        return [PathRow(*key, us / 1000) for key, us in micros.items() if key in kept]
+        return [PathRow(*key, round(us * self.scale / 1000, 4)) for key, us in micros.items() if key in kept]
 
     @functools.cached_property
     def lateness(self) -> dict[str, float]:
@@ -136,6 +198,9 @@ class Breakdown:
                 if own >= 2 * usual and own - usual >= 0.2 and task not in found:
                     found.append(task)
         return found if self.is_warm else []
+
+    def _per_call_ms(self, micros: int, task: str) -> float:
+        return round(micros * self.scale / 1000 / self._calls_seen(task), 4)
 
     def _calls_seen(self, task: str) -> int:
         return self._calls_by_task[task] or self.calls

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from launcher.text import short_name
-from launcher.timing.model import Report, StepRow
+from launcher.timing.model import PARTS, Report
+from launcher.timing.steps import StepBook
+from launcher.timing.tally import Tally
 
 LEAST_CALLS = 6
 # Two runs of one program differ by more than the calls within a run do, so the spread alone is not enough.
@@ -27,24 +29,32 @@ class Place(NamedTuple):
     after: float
 
 
-def steps(before: Report, after: Report) -> list[StepChange]:
-    old, new = ({step.name: step for step in report.steps} for report in (before, after))
-    return [
-        StepChange(
-            name, _typical(old.get(name)), _typical(new.get(name)), _verdict(old.get(name), new.get(name))
+def steps(before: StepBook, after: StepBook) -> list[StepChange]:
+    """By their periods, so that a change in what a step waits for counts as well."""
+    old, new = ({row.name: book.foremost(row.name)[1] for row in book.rows()} for book in (before, after))
+    with_gaps = all(tally.knows_states for tally in (*old.values(), *new.values()))  # Earlier runs have none.
+    changes = []
+    for name in new | old:
+        one, other = (_quartiles(tallies.get(name), with_gaps) for tallies in (old, new))
+        changes.append(
+            StepChange(
+                name, one.median if one else None, other.median if other else None, _verdict(one, other)
+            )
         )
-        for name in new | old
-    ]
+    return changes
 
 
 def places(before: Report, after: Report, changes: list[StepChange]) -> list[Place]:
-    """The tasks, ops and transfers that account for a change in the traced step, in ms a step."""
+    """The waits, tasks, ops and transfers that account for a change in the main step, in ms a step."""
     moved = [change for change in changes if change.verdict in ("faster", "slower")]
-    if not (moved and before.traced_step and after.traced_step):
+    if not moved:
         return []
-    change = next((each for each in moved if each.name == after.traced_step.name), moved[0])
+    main = after.traced_step.name if after.traced_step and before.traced_step else None
+    change = next((each for each in moved if each.name == main), moved[0])
     difference_ms = (change.after_ms or 0) - (change.before_ms or 0)
-    found = _differences(dict(_times(before)), dict(_times(after)))
+    found = _differences(*(dict(_waits(report, change.name)) for report in (before, after)))
+    if main:
+        found += _differences(dict(_times(before)), dict(_times(after)))
     telling = [each for each in found if (each.after - each.before) / difference_ms >= _WORTH_NAMING]
     return sorted(telling, key=lambda each: -abs(each.after - each.before))
 
@@ -60,18 +70,36 @@ def traffic(before: Report, after: Report) -> list[Place]:
     return [each for each in _differences(old, new) if max(each[1:]) > max(1000, MARGIN * min(each[1:]))]
 
 
-def _verdict(old: StepRow | None, new: StepRow | None) -> Verdict:
+class _Quartiles(NamedTuple):
+    calls: int
+    low: float
+    median: float
+    high: float
+
+
+def _quartiles(tally: Tally | None, with_gaps: bool) -> _Quartiles | None:
+    if not tally:
+        return None
+    # A span's gap holds the other steps.
+    parts = [tally.usual, *[tally.gaps] * (with_gaps and tally.kind != "span")]
+    low, median, high = (sum(each.percentile_ms(share) or 0 for each in parts) for share in (0.25, 0.5, 0.75))
+    return _Quartiles(tally.count, low, median or tally.first_us / 1000, high)
+
+
+def _verdict(old: _Quartiles | None, new: _Quartiles | None) -> Verdict:
     if not (old and new):
         return "gone" if old else "new"
-    if min(old.count, new.count) < LEAST_CALLS:
+    if min(old.calls, new.calls) < LEAST_CALLS:
         return "too few calls"
-    if (new.p25_ms or 0) > MARGIN * (old.p75_ms or 0) + 0.01:
+    if new.low > MARGIN * old.high + 0.01:
         return "slower"
-    return "faster" if (old.p25_ms or 0) > MARGIN * (new.p75_ms or 0) + 0.01 else "within noise"
+    return "faster" if old.low > MARGIN * new.high + 0.01 else "within noise"
 
 
-def _typical(step: StepRow | None) -> float | None:
-    return None if step is None else step.p50_ms or step.first_ms
+def _waits(report: Report, name: str) -> Iterator[tuple[str, float]]:
+    step = next(step for step in report.steps if step.name == name)
+    yield PARTS["input"], step.input_ms or 0
+    yield PARTS["between"], (step.between_ms or 0) * (step.kind != "span")
 
 
 def _times(report: Report) -> Iterator[tuple[str, float]]:

@@ -1,14 +1,14 @@
 """A run's events, folded as they come. The live run and `launch report` both build their report from it."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from launcher import events
 from launcher.text import short_name
+from launcher.timing.metrics import MetricBook
 from launcher.timing.model import AttemptRow, Phase
 from launcher.timing.recordings import MOST_OPS, Recordings
-from launcher.timing.series import Thinned
+from launcher.timing.series import Point, Thinned
 from launcher.timing.steps import StepBook
 from launcher.timing.training import TrainingBook
 
@@ -37,9 +37,10 @@ class Ledger:
         self.tasks: dict[str, TaskAccount] = {}
         self.steps = StepBook()
         self.training = TrainingBook()
-        self.metrics: dict[str, Thinned] = {}
+        self.metrics = MetricBook()
         self.clocks: dict[str, events.Clock] = {}
         self.notices: list[str] = []
+        self.notes: dict[str, None] = {}
         self.recordings = Recordings()
 
     @classmethod
@@ -64,7 +65,7 @@ class Ledger:
                 self._begin_attempt(event, elapsed_s)
             case events.PhaseEnded():
                 before_s = attempt.began_s + sum(phase.seconds for phase in attempt.phases)
-                attempt.phases.append(Phase(event.name, round(elapsed_s - before_s, 3)))
+                attempt.phases.append(Phase(event.name, max(0.0, round(elapsed_s - before_s, 3))))
             case events.Training():
                 self.training.add(event)
             case events.Joining():
@@ -79,7 +80,13 @@ class Ledger:
                 task = self.tasks[event.task]
                 task.cpu_s, task.peak_mb = event.cpu_s, max(task.peak_mb or 0, event.peak_rss_mb)
             case events.Steps():
-                self._add_steps(event, elapsed_s)
+                self.steps.add(event)
+                is_lead = event.task == self.steps.lead
+                self.metrics.add(event, elapsed_s, "" if is_lead else f" ({short_name(event.task)})")
+            case events.Graph():
+                self.recordings.describe(event, len(self.attempts))
+            case events.Note() if len(self.notes) < _MOST_NOTICES:
+                self.notes[event.text] = None
             case events.Trace() | events.Profile():
                 self.recordings.add(event, len(self.attempts), self._offset_us)
             case events.Notice() if len(self.notices) < _MOST_NOTICES:
@@ -96,6 +103,7 @@ class Ledger:
     def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
         self.attempts.append(AttemptRow(elapsed_s, 0, [], None))
         self.steps.restart()
+        self.metrics.restart()
         self.training.plan(event)
         for planned in event.tasks:
             task = self.tasks.setdefault(planned.name, TaskAccount(planned))
@@ -104,20 +112,11 @@ class Ledger:
             if planned.lead:
                 self.steps.lead = planned.name
 
-    def _add_steps(self, event: events.Steps, elapsed_s: float) -> None:
-        self.steps.add(event)
-        for name, points in event.metrics.items():
-            label = name if event.task == self.steps.lead else f"{name} ({short_name(event.task)})"
-            series = self.metrics.setdefault(label, Thinned())
-            for before_s, value in points:
-                series.add(
-                    round(elapsed_s - before_s, 3), value if value is None or math.isfinite(value) else None
-                )
-
 
 def _add_usage(task: TaskAccount, when: float, cpu_s: float, resident_mb: float) -> None:
     if task.sampled is not None and when > task.sampled:
-        task.cores.add(when, round(max(0, cpu_s - (task.cpu_s or 0)) / (when - task.sampled), 2))
-    task.resident_mb.add(when, resident_mb)
+        cores = max(0, cpu_s - (task.cpu_s or 0)) / (when - task.sampled)
+        task.cores.add(Point(when, 0, round(cores, 2)))
+    task.resident_mb.add(Point(when, 0, resident_mb))
     task.sampled, task.cpu_s = when, max(cpu_s, task.cpu_s or 0)
     task.peak_mb = max(task.peak_mb or 0, resident_mb)

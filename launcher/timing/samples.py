@@ -1,35 +1,25 @@
 """The one model of a traced step, whichever way it was traced."""
 
 import bisect
+import functools
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, TypeVar
 
-from launcher.events import Op, Transfer
+from msgspec.structs import replace
+
+from launcher.events import Graph, Interval, Op, Transfer
+from launcher.timing.collectives import Meeting, SizeOf, collectives, is_collective
 from launcher.timing.stretches import covered
 
-# These spend their time waiting for other tasks, which is idle time.
-_WAITING = re.compile(
-    r"QueueDequeue|QueueEnqueue|BarrierTake|AccumulatorTake|MutexLock|RemoteCall|_(Host)?(Recv|Send)"
-)
+_FOR_INPUT = re.compile(r"IteratorGetNext|QueueDequeue")
+_FOR_PEERS = re.compile(r"QueueEnqueue|BarrierTake|AccumulatorTake|MutexLock")
+_STANDS_IN = re.compile(r"RemoteCall|_(Host)?(Recv|Send)")
 _CALLING = re.compile(r"(Stateful)?PartitionedCall|(Stateless)?(While|If|Case)$")
-_CLOCK_SLACK_US = 500
+Timed = TypeVar("Timed", Op, Transfer, Interval)
 
 
-class Meeting(NamedTuple):
-    """One collective: when each task arrived at it."""
-
-    name: str
-    arrivals: dict[str, int]
-
-    @property
-    def last(self) -> str:
-        return max(self.arrivals, key=self.arrivals.__getitem__)
-
-
-@dataclass
+@dataclass(slots=True)
 class Sample:
     """One call of a step, or several that overlap. Times are microseconds on the launcher's clock."""
 
@@ -39,73 +29,99 @@ class Sample:
     call: int
     start: int
     end: int
-    tasks: set[str]  # those whose work would have been seen
+    tasks: frozenset[str]  # those whose work would have been seen
     inputs: dict[str, list[str]]
+    graph: Graph | None = None
+    is_warm: bool = True
     calls: int = 1
     last_start: int = 0  # of the last of the calls
     truncated: bool = False
     returned_early: bool = False  # then `end` is when its work ended
     ops: list[Op] = field(default_factory=list)
+    waits: list[Op] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     meetings: list[Meeting] = field(default_factory=list)
+    gap_us: int = 0  # until the next step, less the wait for input
+    gap_busy_us: int = 0  # of that, in eager ops or in work on servers
+    stages: dict[str, int] | None = None  # of tf.data, in the whole window
 
     @property
     def length(self) -> int:
         return max(1, self.end - self.start)
 
 
-def working_ops(ops: list[Op]) -> list[Op]:
+class Activity:
+    """What happened in a trace, sorted into work, waiting and transfers."""
+
+    def __init__(self, ops: list[Op], transfers: list[Transfer], size_of: SizeOf) -> None:
+        rings, self.meetings = collectives(ops, size_of)
+        self.transfers = [each for each in (*transfers, *rings) if each.source != each.destination]
+        self.waits = [op for op in ops if _role(op.type) == "waits"]
+        self.ops = _working(ops, self.waits)
+
+    def deal_out(self, samples: list[Sample]) -> None:
+        """Give each of these, which follow one another, what falls within it."""
+        ends = [sample.end for sample in samples]
+
+        def overlapping(start: int, end: int) -> list[Sample]:
+            first = last = bisect.bisect_left(ends, start)
+            while last < len(samples) and samples[last].start <= end:
+                last += 1
+            return samples[first:last]
+
+        for op in self.ops:
+            for sample in overlapping(op.start, op.end):
+                sample.ops.append(_clipped(op, sample))
+        for op in self.waits:
+            for sample in overlapping(op.start, op.end):
+                sample.waits.append(_clipped(op, sample))
+        for transfer in self.transfers:
+            for sample in overlapping(transfer.start, transfer.end)[:1]:  # Or its bytes would count twice.
+                sample.transfers.append(_clipped(transfer, sample))
+        for meeting in self.meetings:
+            for sample in overlapping(meeting.arrivals[meeting.last], meeting.arrivals[meeting.last]):
+                sample.meetings.append(meeting)
+
+
+def is_for_input(wait: Op) -> bool:
+    # SyncReplicasOptimizer holds its workers back with a queue.
+    return bool(_FOR_INPUT.search(wait.type)) and "sync_replicas" not in wait.name
+
+
+def shifted(timed: Timed, offset_us: int) -> Timed:
+    return replace(timed, start=timed.start - offset_us, end=timed.end - offset_us) if offset_us else timed
+
+
+def _clipped(timed: Timed, sample: Sample) -> Timed:
+    if sample.start <= timed.start and timed.end <= sample.end:
+        return timed
+    return replace(timed, start=max(timed.start, sample.start), end=min(timed.end, sample.end))
+
+
+def _working(ops: list[Op], waits: list[Op]) -> list[Op]:
     """Without the ops that wait, and without calls whose own ops are listed."""
-    roles = {kind: _role(kind) for kind in {op.type for op in ops}}
-    working = sorted((op for op in ops if roles[op.type] == "works"), key=lambda op: (op.task, op.start))
+    working = sorted((op for op in ops if _role(op.type) == "works"), key=_place)
+    calls = [op for op in ops if _role(op.type) == "calls"]
+    known = sorted(working + waits, key=_place) if calls else []
 
     def is_compiled(call: Op) -> bool:
         """Then it has no ops of its own, and whatever falls within it only ran beside it."""
         first, last = (
-            bisect.bisect_left(working, (call.task, when), key=lambda op: (op.task, op.start))
-            for when in (call.start, call.end)
+            bisect.bisect_left(known, (call.task, at), key=_place) for at in (call.start, call.end)
         )
-        return covered(op for op in working[first:last] if op.end <= call.end) < (call.end - call.start) / 2
+        return covered(op for op in known[first:last] if op.end <= call.end) < (call.end - call.start) / 2
 
-    return working + [op for op in ops if roles[op.type] == "calls" and is_compiled(op)]
-
-
-def collectives(ops: Iterable[Op], sizes: dict[str, int]) -> tuple[list[Transfer], list[Meeting]]:
-    """A collective moves data only once the last task has arrived; until then the others are idle."""
-    groups: dict[str, list[dict[str, Op]]] = defaultdict(list)
-    for op in sorted((op for op in ops if is_collective(op.type)), key=lambda op: op.start):
-        group = groups[op.name][-1] if groups[op.name] else {}
-        if op.task in group and op.start < group[op.task].end:  # An async op leaves several records.
-            group[op.task].end = max(op.end, group[op.task].end)
-        elif (
-            group
-            and op.task not in group
-            and op.start <= min(each.end for each in group.values()) + _CLOCK_SLACK_US
-        ):
-            group[op.task] = op
-        else:
-            groups[op.name].append({op.task: op})
-    transfers, meetings = [], []
-    for group in (group for named in groups.values() for group in named if len(group) > 1):
-        ring = [group[task] for task in sorted(group, key=lambda task: (len(task), task))]
-        name, arrival = ring[0].name, max(op.start for op in ring)
-        meetings.append(Meeting(name, {op.task: op.start for op in ring}))
-        # In a ring, each task passes on all but its own share: once to gather, twice to reduce.
-        passes = 2 if "Reduce" in ring[0].type else 1
-        size = round(passes * sizes[name] * (len(ring) - 1) / len(ring)) if name in sizes else None
-        for sender, receiver in zip(ring, [*ring[1:], ring[0]], strict=True):
-            start = min(arrival, receiver.end)
-            transfers.append(
-                Transfer(sender.task, receiver.task, name, start, receiver.end, size, "collective")
-            )
-    return transfers, meetings
+    return working + list(filter(is_compiled, calls))
 
 
-def is_collective(kind: str) -> bool:
-    return kind.startswith(("CollectiveReduce", "CollectiveGather", "CollectiveBcast", "CollectiveAllToAll"))
+def _place(op: Op) -> tuple[str, int]:
+    return op.task, op.start
 
 
+@functools.lru_cache(maxsize=10_000)
 def _role(kind: str) -> str:
-    if _WAITING.match(kind) or is_collective(kind):
+    if _STANDS_IN.match(kind) or is_collective(kind):
+        return "told by transfers"
+    if _FOR_INPUT.search(kind) or _FOR_PEERS.search(kind):
         return "waits"
     return "calls" if _CALLING.match(kind) else "works"

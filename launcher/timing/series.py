@@ -2,8 +2,10 @@
 
 import bisect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple, TypeGuard
 
 _MOST_POINTS = 400
 
@@ -17,6 +19,16 @@ class Histogram:
     def add(self, values: Sequence[int]) -> None:
         for value, count in Counter(values).items():
             self._counts[value if value < 1000 else round(value, 3 - len(str(value)))] += count
+
+    def __or__(self, other: "Histogram") -> "Histogram":
+        both = Histogram()
+        both._counts = self._counts + other._counts
+        return both
+
+    def at_least(self, least: int) -> tuple[int, int]:
+        """How many values reach `least`, and their sum."""
+        large = {value: count for value, count in self._counts.items() if value >= least}
+        return sum(large.values()), sum(value * count for value, count in large.items())
 
     def percentile(self, share: float) -> float | None:
         """Interpolated between neighbours, as NumPy does."""
@@ -57,17 +69,50 @@ class Means:
         return [(index * self._width, total / counts[index]) for index, total in enumerate(self._sums)]
 
 
+class Point(NamedTuple):
+    when: float
+    step: int
+    value: float | None  # None, NaN and infinity break the line
+
+
+def is_number(value: float | None) -> TypeGuard[float]:
+    return value is not None and math.isfinite(value)
+
+
+def telling(points: Sequence[Point], stretches: int) -> list[Point]:
+    """The first point, and of each stretch the lowest, the highest, the first break and the last."""
+    width = max(1, math.ceil(len(points) / stretches))
+    kept = {0} if points else set()
+    for first in range(0, len(points), width):
+        places = range(first, min(first + width, len(points)))
+        numbers = {at: value for at in places if is_number(value := points[at].value)}
+        kept |= {choose(numbers, key=numbers.__getitem__) for choose in (min, max) if numbers}
+        kept |= {next((at for at in places if at not in numbers), places[-1]), places[-1]}
+    return [points[at] for at in sorted(kept)]
+
+
 class Thinned:
-    """Every n-th point, and the last."""
+    """What is telling in each stretch of points. The stretches double in length as they come."""
 
     def __init__(self) -> None:
-        self.points: list[tuple[float, float | None]] = []
-        self._stride, self._seen = 1, 0
+        self._stretches: list[list[Point]] = []
+        self._width = self._in_last = 1
 
-    def add(self, when: float, value: float | None) -> None:
-        if self._seen and (self._seen - 1) % self._stride:
-            self.points.pop()
-        self.points.append((when, value))
-        self._seen += 1
-        if len(self.points) > _MOST_POINTS and not (self._seen - 1) % self._stride:
-            self.points, self._stride = self.points[::2], self._stride * 2
+    def add(self, point: Point) -> None:
+        if self._in_last == self._width:
+            if len(self._stretches) == _MOST_POINTS // 2:
+                pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
+                self._stretches = [telling(one + other, 1) for one, other in pairs]
+                self._width *= 2
+            self._stretches.append([])
+            self._in_last = 0
+        self._in_last += 1
+        self._stretches[-1].append(point)
+        if len(self._stretches[-1]) > _MOST_POINTS:
+            self._stretches[-1] = telling(self._stretches[-1], 1)
+
+    def by_time(self) -> list[tuple[float, float | None]]:
+        return [(point.when, point.value) for point in self.points()]
+
+    def points(self) -> list[Point]:
+        return [point for stretch in self._stretches for point in telling(stretch, 1)]

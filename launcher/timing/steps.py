@@ -1,59 +1,29 @@
 """The times of every call of every step."""
 
-from collections import deque
+from collections import Counter
 
-from launcher.events import Calls, StepKind, Steps
+from launcher.events import Steps
 from launcher.timing.model import StepRow
-from launcher.timing.series import Histogram, Means
-
-_PACE_OVER_BATCHES = 10
-
-
-class Tally:
-    """One step in one task."""
-
-    def __init__(self, kind: StepKind) -> None:
-        self.kind = kind
-        self.count = self.first_us = self.total_us = self.grew = 0
-        self.repeats = self.repeats_us = 0
-        self.items = 0.0
-        self.is_warm = False
-        self.histogram, self.means = Histogram(), Means()
-        self.recent: deque[tuple[float, int]] = deque(maxlen=_PACE_OVER_BATCHES)
-
-    def add(self, calls: Calls, when: float) -> None:
-        self.items += calls.items
-        if not calls.micros:
-            return
-        repeats = calls.micros if self.is_warm else calls.micros[1:]
-        if not self.count:
-            self.first_us = calls.micros[0]
-        self.is_warm = True
-        self.count += len(calls.micros)
-        self.total_us += sum(calls.micros)
-        self.repeats += len(repeats)
-        self.repeats_us += sum(repeats)
-        self.grew += calls.grew
-        self.histogram.add(repeats)
-        self.means.add(repeats)
-        self.recent.append((when, self.count))
-
-    def percentile_ms(self, share: float) -> float | None:
-        micros = self.histogram.percentile(share)
-        return None if micros is None else round(micros / 1000, 4)
+from launcher.timing.tally import Tally
 
 
 class StepBook:
     def __init__(self) -> None:
         self.tallies: dict[str, dict[str, Tally]] = {}
         self.lead = ""
+        self._growths: Counter[str] = Counter()
+        self.tracing_us = 0  # in the lead
+        self.unfinished: set[str] = set()  # tasks whose last batch has not come
 
     def add(self, steps: Steps) -> None:
+        self.tracing_us += steps.tracing_us * (steps.task == self.lead)
+        (self.unfinished.add if steps.has_more else self.unfinished.discard)(steps.task)
         for calls in steps.calls:
             by_task = self.tallies.setdefault(calls.name, {})
             if steps.task not in by_task:
-                by_task[steps.task] = Tally(calls.kind)
+                by_task[steps.task] = Tally(calls, self._growths[steps.task])
             by_task[steps.task].add(calls, steps.time)
+            self._growths[steps.task] += calls.grew
 
     def restart(self) -> None:
         """Each attempt warms up anew, so each has a first call to leave out."""
@@ -66,39 +36,57 @@ class StepBook:
         task = self.lead if self.lead in self.tallies[name] else min(self.tallies[name])
         return task, self.tallies[name][task]
 
+    def by_name(self) -> dict[str, Tally]:
+        return {name: tally for name in self.tallies if (tally := self.foremost(name)[1]).count}
+
+    @property
+    def peers(self) -> set[str]:
+        """The tasks beside the lead that have steps of their own."""
+        return {task for by_task in self.tallies.values() for task in by_task} - {self.lead}
+
     def pace(self) -> str | None:
         """How the step that has taken the most time is coming on."""
-        tallies = {name: self.foremost(name)[1] for name in self.tallies}
+        tallies = self.by_name()
         if not tallies:
             return None
-        name = max(tallies, key=lambda name: tallies[name].repeats_us)
+        name = max(tallies, key=lambda name: (tallies[name].thread != "helper", tallies[name].in_loop.total))
         (then, before), (now, count) = tallies[name].recent[0], tallies[name].recent[-1]
         rate = f", {(count - before) / (now - then):,.1f}/s" if now > then else ""
         return f"{name}: {count:,} done{rate}"
 
     def rows(self) -> list[StepRow]:
-        return sorted(map(self._row, self.tallies), key=lambda row: -row.total_ms)
+        """A queue runner's step mostly waits, so those come last."""
+        tallies = self.by_name()
+        order = sorted(tallies, key=lambda name: (tallies[name].thread == "helper", -tallies[name].total_us))
+        return list(map(self._row, order))
 
     def _row(self, name: str) -> StepRow:
         task, tally = self.foremost(name)
-        per_second = None
-        if tally.items and tally.total_us:
-            mean_us = tally.repeats_us / tally.repeats if tally.repeats_us else tally.total_us / tally.count
-            per_second = round(tally.items / tally.count / mean_us * 1e6, 3)
-        return StepRow(
+        usual, gaps = tally.usual, tally.gaps
+        mean_ms = usual.mean_ms or tally.total_us / tally.count / 1000
+        row = StepRow(
             name=name,
             kind=tally.kind,
             task=task,
             count=tally.count,
             first_ms=tally.first_us / 1000,
-            p25_ms=tally.percentile_ms(0.25),
-            p50_ms=tally.percentile_ms(0.5),
-            p75_ms=tally.percentile_ms(0.75),
-            p95_ms=tally.percentile_ms(0.95),
+            p25_ms=usual.percentile_ms(0.25),
+            p50_ms=usual.percentile_ms(0.5),
+            p75_ms=usual.percentile_ms(0.75),
+            p95_ms=usual.percentile_ms(0.95),
             total_ms=tally.total_us / 1000,
-            items_per_s=per_second,
+            items_per_s=round(tally.items / tally.count / mean_ms * 1000, 3)
+            if tally.items and mean_ms
+            else None,
             graph_grew=tally.grew,
             p50_ms_by_task={
-                task: each.percentile_ms(0.5) for task, each in sorted(self.tallies[name].items())
+                task: each.usual.percentile_ms(0.5) for task, each in sorted(self.tallies[name].items())
             },
+            source=tally.source or None,
         )
+        if gaps.count and usual.count:
+            waited_ms = gaps.input / gaps.count / 1000
+            row.between_ms = round(gaps.mean_ms - waited_ms, 4)
+            row.input_ms = round(waited_ms + usual.input / usual.count / 1000, 4)
+            row.period_ms = round(mean_ms + gaps.mean_ms, 4)
+        return row

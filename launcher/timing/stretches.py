@@ -1,7 +1,9 @@
 """Stretches of time that may overlap."""
 
+import bisect
+import math
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 
 class Stretch(Protocol):
@@ -9,24 +11,39 @@ class Stretch(Protocol):
     end: int
 
 
-def covered(stretches: Iterable[Stretch]) -> int:
+_Stretch = TypeVar("_Stretch", bound=Stretch)
+
+
+def covered(stretches: Iterable[Stretch], since: float = -math.inf, until: float = math.inf) -> int:
     """The time in which at least one of them is under way."""
-    total, reached = 0, None
+    total, reached = 0.0, since
     for start, end in sorted((each.start, each.end) for each in stretches):
-        if reached is None or start > reached:
-            reached = start
-        if end > reached:
-            total, reached = total + end - reached, end
-    return total
+        begun, ended = start if start > reached else reached, end if end < until else until
+        if ended > begun:
+            total, reached = total + (ended - begun), ended
+    return int(total)
+
+
+def within(by_start: list[_Stretch], since: float, until: float) -> list[_Stretch]:
+    """Those that begin then."""
+    first, last = (bisect.bisect_left(by_start, at, key=lambda each: each.start) for at in (since, until))
+    return by_start[first:last]
+
+
+class Lanes:
+    """No two in a lane overlap. The fewest lanes are used if stretches come in the order of their starts."""
+
+    def __init__(self) -> None:
+        self._free_from: list[int] = []
+
+    def take(self, start: int, end: int) -> int:
+        lane = next((at for at, since in enumerate(self._free_from) if since <= start), len(self._free_from))
+        self._free_from[lane : lane + 1] = [end]
+        return lane
 
 
 def lanes(stretches: Sequence[Stretch]) -> list[int]:
-    """A lane for each, such that no two in a lane overlap."""
-    free_from: list[int] = []
-    chosen = [0] * len(stretches)
+    track, chosen = Lanes(), [0] * len(stretches)
     for index in sorted(range(len(stretches)), key=lambda index: stretches[index].start):
-        each = stretches[index]
-        lane = next((lane for lane, end in enumerate(free_from) if end <= each.start), len(free_from))
-        free_from[lane : lane + 1] = [each.end]
-        chosen[index] = lane
+        chosen[index] = track.take(stretches[index].start, stretches[index].end)
     return chosen

@@ -5,11 +5,12 @@ import datetime
 from msgspec.structs import replace
 
 from launcher.events import FORMAT, Failure
-from launcher.text import plural
+from launcher.text import listing, plural, short_name
 from launcher.timing import analysis, findings
 from launcher.timing.breakdown import Breakdown
 from launcher.timing.ledger import Ledger, TaskAccount
-from launcher.timing.model import Charts, ClockRow, Report, TaskRow
+from launcher.timing.loop import Account
+from launcher.timing.model import AttemptRow, Charts, ClockRow, Report, StepRow, TaskRow
 from launcher.timing.samples import Sample
 
 _CUT_OFF = Failure(None, "the record stops short: the launcher was killed, or is still running")
@@ -42,6 +43,7 @@ def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
         time_lost_s=_time_lost(ledger),
         tasks=list(map(_task_row, ledger.tasks.values())),
         steps=ledger.steps.rows(),
+        metrics=ledger.metrics.rows(),
         clocks=[
             ClockRow(host, round(clock.offset_s * 1000, 3), round(clock.error_s * 1000, 3))
             for host, clock in ledger.clocks.items()
@@ -54,20 +56,50 @@ def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
         report.notes.append(
             "Attached servers were not started by launch: no CPU time, memory or logs for them."
         )
-    samples = ledger.recordings.samples([task.planned for task in ledger.tasks.values()])
-    steps = analysis.breakdowns(report, samples)
+    book, planned = ledger.steps, [task.planned for task in ledger.tasks.values()]
+    spans = {step.name for step in report.steps if step.kind == "span"}
+    samples = ledger.recordings.samples(planned, spans, book.peers)
+    traced = analysis.breakdowns(book, samples)
+    steps, account = analysis.ranked(book, traced), Account(book, traced)
+    report.loop = account.row(_job_seconds(attempts))
+    for row in report.steps:
+        _add_input_in_graph(row, traced.get(row.name))
+    report.notes += ledger.notes
+    if end and (unfinished := sorted(map(short_name, book.unfinished))):
+        report.notes.append(
+            f"{listing(unfinished)} ended abruptly: up to 2 s of steps and metrics are missing."
+        )
     if steps:
         analysis.fill_in(report, steps)
     else:
         why = "--trace is off" if run and run.trace == "off" else "no op was seen in a traced step"
+        why = "the main step was not traced" if traced or ledger.notes else why
         report.notes.append(f"No op times, transfers or critical path: {why}.")
     if ledger.recordings.dropped:
         report.notes.append("Tracing reached its limit; later steps were timed but not traced.")
-    report.findings = findings.find(report, steps[0] if steps else None)
+    report.findings = findings.find(report, account, traced, steps[0] if steps else None)
     if report.status == "succeeded" and _servers_idled(ledger, report, samples):
         report.warnings.append(_NO_WORK)
     report.warnings += ledger.training.warnings(report.status == "succeeded")
     return report, steps
+
+
+def _job_seconds(attempts: list[AttemptRow]) -> float:
+    """An attempt that was cut off has its job in the time that no phase accounts for."""
+    others = sum(phase.seconds for each in attempts for phase in each.phases if phase.name != "job")
+    return max(0.0, sum(each.wall_s for each in attempts) - others)
+
+
+def _add_input_in_graph(row: StepRow, step: Breakdown | None) -> None:
+    """Only a trace shows a `next()` that is part of the graph."""
+    if row.input_ms is None:
+        return
+    if not (step and step.is_whole and step.tally):
+        row.input_ms = row.input_ms or None
+        return
+    gaps, share = step.tally.gaps, step.split.input / sum(step.split)
+    waited_ms = share * step.tally.usual.mean_ms + gaps.input / max(1, gaps.count) / 1000
+    row.input_ms = round(max(row.input_ms, waited_ms), 4)
 
 
 def _servers_idled(ledger: Ledger, report: Report, samples: list[Sample]) -> bool:
@@ -106,16 +138,17 @@ def _time_lost(ledger: Ledger) -> float:
 
 
 def _charts(ledger: Ledger) -> Charts:
-    means = {name: ledger.steps.foremost(name)[1].means.points() for name in ledger.steps.tallies}
+    means = {name: tally.means.points() for name, tally in ledger.steps.by_name().items()}
+    tasks = ledger.tasks.items()
     return Charts(
         step_ms={
             name: [(at + 2, round(us / 1000, 3)) for at, us in points]
             for name, points in means.items()
             if points
         },
-        metrics={name: series.points for name, series in ledger.metrics.items()},
-        cpu_cores={name: task.cores.points for name, task in ledger.tasks.items() if task.cores.points},
-        rss_mb={
-            name: task.resident_mb.points for name, task in ledger.tasks.items() if task.resident_mb.points
-        },
+        metrics=ledger.metrics.by_second(),
+        cpu_cores={name: points for name, task in tasks if (points := task.cores.by_time())},
+        rss_mb={name: points for name, task in tasks if (points := task.resident_mb.by_time())},
+        metrics_by_step=ledger.metrics.by_step(),
+        not_a_number=ledger.metrics.not_a_number(),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.task import hooks, imports
 from launcher.task.keras import timing
-from launcher.task.tracing.steps import Recorder
+from launcher.task.tracing.recorder import Recorder
 from launcher.task.workers.membership import Membership
 
 _SUPPORTED = "Use TensorFlow 2.16 to 2.22, with Keras 3.0 to 3.16"

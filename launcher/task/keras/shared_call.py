@@ -68,6 +68,6 @@ class SharedCall:
         logs, table = step(part, note, knows_rows)
         feed.notes = table[:, :-1] if ahead else None
         results.append(logs)
-        timing.count_rows(part.total or 1, step.function)
+        timing.count_rows(part.total or 1)
         self.stopping.hear(table[:, -1])
         return True

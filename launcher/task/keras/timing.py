@@ -5,20 +5,24 @@ Needs only public names, but for rows where the workers don't count them: the lo
 
 import contextlib
 import functools
+import math
 import sys
 import threading
 import time
 from typing import Any
 
 from launcher.task.hooks import Function, around
-from launcher.task.tracing.functions import nesting
-from launcher.task.tracing.steps import Recorder, Timed
+from launcher.task.tracing import graphs, lines
+from launcher.task.tracing.pace import local
+from launcher.task.tracing.recorder import Recorder
+from launcher.task.tracing.steps import Timed
 from launcher.task.workers.membership import Membership
 
 _NAMES = {"train": "train", "test": "validate", "predict": "predict"}
 _CALLS = {"fit": "train", "evaluate": "test", "predict": "predict"}
 # Reading a tensor waits for the device, so it is not done at every step.
 _COUNT_EVERY_S, _RECORD_EVERY_S = 0.25, 2
+_MOST_LAYERS = 10_000
 
 
 class _Call:
@@ -28,24 +32,23 @@ class _Call:
         self.model, self.mode = model, mode
         self.rows: int | None = None  # of the step under way, if the workers' code has counted them
         self.recorded = time.monotonic()
-        self._recorder, self._step = recorder, recorder.step("function", _NAMES[mode])
+        self.unread: list[tuple[int, Any]] = []  # the logs of each step since then
+        self._recorder, self.step = recorder, recorder.names.owned(model, _NAMES[mode], mode)
         self._timed: Timed | None = None
         self._counted, self._counted_when = 0.0, 0.0
         self._has_uncounted = False
 
     def begin_step(self) -> None:
         self.abandon_step()
-        if not nesting.step:
-            nesting.step = self._timed = Timed(self._recorder, self._step)
-            self.rows = None
-            self._timed.__enter__()
+        if not local.pace.call:
+            self.rows, self._timed = None, Timed(self._recorder, self.step).__enter__()
 
     def end_step(self, data: Any) -> None:
         """`data` has the batch's rows, if Keras shows any."""
         if self.rows == 0:
             self.abandon_step()
         elif timed := self._timed:
-            nesting.step = self._timed = None
+            self._timed = None
             timed.items = self.rows or _rows_in(data)
             self._has_uncounted = not timed.items
             timed.__exit__()
@@ -54,7 +57,7 @@ class _Call:
 
     def abandon_step(self) -> None:
         if timed := self._timed:
-            nesting.step = self._timed = None
+            self._timed = None
             timed.abandon()
 
     def end_epoch(self) -> None:
@@ -66,7 +69,7 @@ class _Call:
         """Keras's own step weights each loss by its batch's rows, so its tracker has counted them."""
         self._counted_when = time.monotonic()
         if self._has_uncounted and (count := _tracked_rows(self.model, self.mode)) is not None:
-            self._recorder.add_items(self._step, max(0, count - self._counted))
+            self._recorder.add_items(self.step, max(0, count - self._counted))
             self._counted = count
         self._has_uncounted = False
 
@@ -79,12 +82,10 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def count_rows(rows: int, function: Any = None) -> None:
+def count_rows(rows: int) -> None:
     """For the step under way. One that gets none has only handed on earlier work, and is not a step."""
     if _calls.stack:
         _calls.stack[-1].rows = (_calls.stack[-1].rows or 0) + rows
-    if nesting.step and function:
-        nesting.step.function = function
 
 
 def install(keras: Any, recorder: Recorder, membership: Membership) -> None:
@@ -123,8 +124,10 @@ def install(keras: Any, recorder: Recorder, membership: Membership) -> None:
         if _calls.stack:
             call = _calls.stack[-1]
             safely(call.end_step, logs["outputs"] if call.mode == "predict" and logs else None)
-            if call.mode == "train" and time.monotonic() - call.recorded > _RECORD_EVERY_S:
-                safely(record, call, logs, "")
+            if call.mode == "train":
+                call.unread.append((call.step.calls, dict(logs or {})))
+                if time.monotonic() - call.recorded > _RECORD_EVERY_S:
+                    safely(record, call, logs, "")
         original(listeners, batch, logs)
 
     @around(callbacks, "on_epoch_end")
@@ -143,11 +146,21 @@ def install(keras: Any, recorder: Recorder, membership: Membership) -> None:
         original(listeners, logs)
 
     def record(call: _Call, logs: Any, prefix: str) -> None:
-        call.recorded = time.monotonic()
-        if not membership.repeats_lead:
-            for name, value in (logs or {}).items():
-                with contextlib.suppress(TypeError, ValueError):  # Not one number
-                    recorder.record(f"{prefix}{name}", float(value))
+        call.recorded, unread, call.unread = time.monotonic(), call.unread, []
+        step = call.step.calls if call.mode == "train" else None
+        suffix = call.step.name.removeprefix(_NAMES[call.mode])  # Each model has its own charts.
+        for name, value in {} if membership.repeats_lead else (logs or {}).items():
+            with contextlib.suppress(TypeError, ValueError):  # Not one number
+                if not math.isfinite(number := float(value)):
+                    spoilt = (at for at, each in unread if not math.isfinite(float(each.get(name, 0))))
+                    recorder.record(f"{prefix}{name}{suffix}", number, next(spoilt, step))
+                recorder.record(f"{prefix}{name}{suffix}", number, step)
+
+    @around(keras.layers.Layer, "__init__")
+    def make_layer(original: Function, layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        if len(graphs.layer_lines) < _MOST_LAYERS:
+            graphs.layer_lines[getattr(layer, "name", "")] = lines.here()
 
     for name, mode in _CALLS.items():
         around(keras.Model, name)(functools.partial(whole_call, mode))

@@ -1,43 +1,48 @@
 """Timing each outermost call of a `tf.function`: the steps of eager and strategy programs.
 
-Needs the class `polymorphic_function.Function`.
+Needs the class `polymorphic_function.Function`, and `ConcreteFunction._call_flat`.
 """
 
-import threading
 from typing import Any
 
 from launcher.task.hooks import Function, around
-from launcher.task.tracing.steps import Recorder, Timed
-
-
-class _Nesting(threading.local):
-    step: Timed | None = None  # It holds the calls that this thread makes meanwhile.
-
-
-nesting = _Nesting()
+from launcher.task.tracing.pace import local
+from launcher.task.tracing.recorder import Recorder
+from launcher.task.tracing.steps import Timed
 
 
 def install(recorder: Recorder) -> None:
     import tensorflow as tf
+    from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
     from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 
     is_eager = tf.executing_eagerly
 
     @around(TfFunction, "__call__")
     def call(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if local.pace.call or not is_eager():
+            return original(function, *args, **kwargs)
+        name, body = getattr(function, "_name", "function"), function.python_function
+        family = getattr(getattr(body, "__wrapped__", body), "__code__", None) or name
+        with Timed(recorder, recorder.names.owned(function, f"{name}()", (name, family))):
+            return original(function, *args, **kwargs)
+
+    @around(ConcreteFunction, "_call_flat")
+    def run_graph(original: Function, concrete: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager():
-            return original(function, *args, **kwargs)
-        if nesting.step:
-            nesting.step.function = nesting.step.function or function
-            return original(function, *args, **kwargs)
-        name = getattr(function, "_name", "function")
-        return timed(recorder, function, name, original, function, *args, **kwargs)
+            return original(concrete, *args, **kwargs)
+        if timed := local.pace.call:
+            _meet(recorder, timed, concrete)
+            return original(concrete, *args, **kwargs)
+        name = concrete.graph.name
+        with Timed(recorder, recorder.names.owned(concrete, f"{name}()", name)) as timed:
+            _meet(recorder, timed, concrete)
+            return original(concrete, *args, **kwargs)
 
 
-def timed(recorder: Recorder, function: Any, name: str, call: Function, /, *args: Any, **kwargs: Any) -> Any:
-    nesting.step = step = Timed(recorder, recorder.step("function", f"{name}()"), function=function)
-    try:
-        with step:
-            return call(*args, **kwargs)
-    finally:
-        nesting.step = None
+def _meet(recorder: Recorder, timed: Timed, concrete: Any) -> None:
+    if concrete not in timed.step.graphs:
+        timed.step.graphs.add(concrete)
+        timed.is_warming, timed.grew = True, timed.call > 1
+        timed.pace.warmings += 1
+    recorder.windows.before_graph(timed, concrete)

@@ -6,7 +6,6 @@ Needs `_pywrap_profiler.ProfilerSession`, and for the sizes of transfers two sym
 import contextlib
 import ctypes
 import shutil
-import tempfile
 import threading
 import time
 import uuid
@@ -19,8 +18,11 @@ from launcher.protocol import Window, WindowReady
 from launcher.task.channel import Channel
 from launcher.task.hooks import Function, around, need
 from launcher.task.tracing import xspace
+from launcher.task.tracing.growth import Growth
+from launcher.task.tracing.pace import disturbance
 
 LONGEST_WINDOW_S = 30
+_MOST_BYTES = 12_000_000
 # A received tensor's size comes from its allocation. Without oneDNN, which TensorFlow turns on for some CPUs
 # only, allocations are recorded only between these two calls, and Python has no binding for them.
 _RECORD_ALLOCATIONS = "_ZN3tsl23EnableCPUAllocatorStatsEv"
@@ -28,26 +30,33 @@ _IGNORE_ALLOCATIONS = "_ZN3tsl24DisableCPUAllocatorStatsEv"
 
 
 class Profiler:
-    def __init__(self, channel: Channel) -> None:
-        self.is_usable = False
-        self._channel = channel
+    def __init__(self, channel: Channel, scratch: str, is_bounded: bool) -> None:
+        """`scratch` is a folder's name. The agent removes that folder, also after a kill."""
+        self.is_usable = self.is_full = self.has_dropped = False
+        self._channel, self._scratch, self._is_bounded = channel, scratch, is_bounded
         self._lock = threading.RLock()
         self._session: Any = None
         channel.handlers[Window] = self._obey
-        channel.on_tick.append(self._close_if_overdue)
+        channel.on_tick.append(self._watch)
 
     def open(self, window: int) -> None:
         with self._lock:
             if self._session or not self.is_usable:
                 return
-            self._window, self._opened = window, time.monotonic()
-            # Named now, made when it is needed: a killed task then leaves nothing behind.
-            self._folder = f"{tempfile.gettempdir()}/tf-launch-profile-{uuid.uuid4().hex}"
+            self._window, self._opened, self.is_full = window, time.monotonic(), False
+            self._folder = f"{self._scratch}/{uuid.uuid4().hex}"
+            self._memory = Growth()
             session = self._new_session()
             self._began_ns = time.time_ns()
             session.start(self._folder, {"host_tracer_level": 2, "python_tracer_level": 0})
-            self._session = session
+            self._session, disturbance.is_profiling = session, True
+            disturbance.count += 1
             self._call_native(_RECORD_ALLOCATIONS)
+
+    def expect_warm_up(self) -> None:
+        """A graph's first run takes memory of its own."""
+        if self._session:
+            self._memory.expect_warm_up()
 
     def close(self, annotate: Callable[[Profile], None] | None = None) -> int:
         """Send the window's profile, and return how many ops it has."""
@@ -55,19 +64,31 @@ class Profiler:
             session, self._session = self._session, None
             if not session:
                 return 0
-            self._call_native(_IGNORE_ALLOCATIONS)
-            times_ns = self._began_ns, time.time_ns()
             try:
-                Path(self._folder).mkdir(mode=0o700)
-                session.export_to_tb()  # The only way to get at the whole profile.
-                data = next(Path(self._folder).rglob("*.xplane.pb")).read_bytes()
+                self._call_native(_IGNORE_ALLOCATIONS)
+                times_ns = self._began_ns, time.time_ns()
+                data = None if self._is_bounded and self._memory.is_too_much() else self._export(session)
+                del session  # That stops one that was not exported, and costs nothing.
+                if data is None:
+                    self.has_dropped = True
+                    return 0
+                profile = xspace.to_profile(data, self._window, self._channel.task, *times_ns)
+                if annotate:
+                    annotate(profile)
+                self._channel.send(profile)
+                return len(profile.ops)
             finally:
-                shutil.rmtree(self._folder, ignore_errors=True)
-            profile = xspace.to_profile(data, self._window, self._channel.task, *times_ns)
-            if annotate:
-                annotate(profile)
-            self._channel.send(profile)
-            return len(profile.ops)
+                disturbance.is_profiling = False
+
+    def _export(self, session: Any) -> bytes | None:
+        try:
+            Path(self._scratch).mkdir(mode=0o700, exist_ok=True)
+            Path(self._folder).mkdir()
+            session.export_to_tb()  # The only way to get at the whole profile.
+            path = next(Path(self._folder).rglob("*.xplane.pb"))
+            return None if self._is_bounded and path.stat().st_size > _MOST_BYTES else path.read_bytes()
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def install(self) -> None:
         """A process has one profiler. If the script wants it, it is the script's from then on."""
@@ -101,6 +122,10 @@ class Profiler:
         finally:
             self._channel.send(WindowReady(order.number, order.open))
 
-    def _close_if_overdue(self) -> None:
-        if self._session and time.monotonic() - self._opened > LONGEST_WINDOW_S + 1:
-            self.close()
+    def _watch(self) -> None:
+        """Eager code and tf.data record without end, and no graph tells how much."""
+        if self._session:
+            self.is_full = self._is_bounded and self._memory.is_enough()
+            is_overdue = time.monotonic() - self._opened > LONGEST_WINDOW_S + 1
+            if is_overdue or (self._is_bounded and self._memory.is_too_much()):
+                self.close()

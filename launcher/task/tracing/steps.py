@@ -1,136 +1,93 @@
-"""Collecting step times and metrics in a script, and sending them in batches."""
+"""Timing one call of a step, and the gap before it."""
 
-import math
-import threading
 import time
 import weakref
-from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from launcher.events import Calls, StepKind, Steps
-from launcher.task.channel import Channel
-from launcher.task.tracing import graphs
-from launcher.task.tracing.windows import Windows
-from launcher.text import encodable
+from launcher.events import CallState, Interval, StepKind, ThreadKind
+from launcher.task.tracing import lines
+from launcher.task.tracing.pace import disturbance, local
 
-MAX_NAMES = 200
-OTHERS = "(all further names)"
-_POINTS_PER_BATCH = 100
-_LONGEST_INTERVAL_S = 2
-_NO_CALL = -1
+if TYPE_CHECKING:
+    from launcher.task.tracing.recorder import Recorder
 
 
 class Step:
-    """The calls that share a name."""
-
-    __slots__ = ("calls", "graphs", "kind", "name")
+    """The calls that belong together, such as those of one function."""
 
     def __init__(self, name: str, kind: StepKind) -> None:
         self.name, self.kind, self.calls = name, kind, 0
-        # How many graphs each of its functions had after its last call.
-        self.graphs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-
-
-class Recorder:
-    def __init__(self, channel: Channel, windows: Windows) -> None:
-        self.windows = windows
-        self._channel = channel
-        self._steps: dict[tuple[StepKind, object], Step] = {}
-        self._calls: deque[tuple[Step, int, float, bool]] = deque()
-        self._metrics: dict[str, deque[tuple[float, float]]] = {}
-        self._flushing = threading.Lock()
-        self._began = self._flushed = time.monotonic()
-        channel.on_tick.append(self._tick)
-
-    def known(self, kind: StepKind, key: object) -> Step | None:
-        return self._steps.get((kind, key))
-
-    def step(self, kind: StepKind, name: str, key: object = None) -> Step:
-        """The step with this key, by default its name. Names are limited: some programs make one a call."""
-        key = name if key is None else key
-        if step := self.known(kind, key):
-            return step
-        if len(self._steps) >= MAX_NAMES:
-            key = name = OTHERS
-        name = encodable(name[:200])
-        taken = {step.name for step in list(self._steps.values())}
-        if kind != "span" and name in taken:
-            name = f"{name} #{len(taken)}"
-        return self._steps.setdefault((kind, key), Step(name, kind))
-
-    def add(self, step: Step, nanoseconds: int, items: float = 0, grew: bool = False) -> None:
-        if self._channel.connected:
-            self._calls.append((step, nanoseconds, items, grew))
-
-    def add_items(self, step: Step, items: float) -> None:
-        """For calls that have been added already."""
-        self.add(step, _NO_CALL, items)
-
-    def record(self, name: str, value: float) -> None:
-        if self._channel.connected and (name in self._metrics or len(self._metrics) < MAX_NAMES):
-            self._metrics.setdefault(name, deque()).append((time.time(), value))
-
-    def finish(self) -> None:
-        if self._channel.connected:
-            self._flush()
-            self._channel.safely(self.windows.finish)
-
-    def _tick(self) -> None:
-        now = time.monotonic()
-        if now - self._flushed >= min(_LONGEST_INTERVAL_S, (now - self._began) / 200):
-            self._flushed = now
-            self._flush()
-
-    def _flush(self) -> None:
-        with self._flushing:
-            batch = Steps([], {})
-            rows: dict[Step, Calls] = {}
-            for _ in range(len(self._calls)):
-                step, nanoseconds, items, grew = self._calls.popleft()
-                row = rows.get(step) or rows.setdefault(step, Calls(step.name, step.kind, []))
-                if nanoseconds != _NO_CALL:
-                    row.micros.append((nanoseconds + 500) // 1000)
-                row.items += items
-                row.grew += grew
-            batch.calls += rows.values()
-            for name, queued in list(self._metrics.items()):
-                if points := [queued.popleft() for _ in range(len(queued))]:
-                    # Thinned from the end, so that the last value always stays.
-                    kept = points[:: -math.ceil(len(points) / _POINTS_PER_BATCH)][::-1]
-                    batch.metrics[name] = [(round(batch.time - when, 4), value) for when, value in kept]
-            if batch.calls or batch.metrics:
-                self._channel.send(batch)
+        self.thread: ThreadKind = local.pace.kind
+        self.source = lines.here()
+        self.last_ns = 0  # the last call that built no graph
+        self.ended: Timed | None = None  # for a span: its last call, until the next begins
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # those that it has run
+        self.is_too_costly = False  # to trace
 
 
 class Timed:
-    """Times one call of a step, inside a profiler window if one is due."""
+    """A span's gap lasts until the same span comes again; any other step's, until its thread's next step."""
 
-    __slots__ = ("_began", "_call", "_recorder", "_step", "_window", "function", "items")
+    __slots__ = (
+        *("began", "call", "disturbed", "ended", "gap", "graph", "grew", "input", "input_before"),
+        *("is_warming", "items", "pace", "recorder", "state", "step", "warmings", "window"),
+    )
 
-    def __init__(self, recorder: Recorder, step: Step, items: float = 0, function: Any = None) -> None:
-        self._recorder, self._step, self.items, self.function = recorder, step, items, function
+    def __init__(self, recorder: "Recorder", step: Step, items: float = 0) -> None:
+        self.recorder, self.step, self.items = recorder, step, items
+        self.graph = self.window = 0
+        self.grew = False
 
-    def __enter__(self) -> None:
-        self._call = self._step.calls = self._step.calls + 1
-        self._window = self._recorder.windows.step_began(self._call)
-        self._began = time.perf_counter_ns()
+    def __enter__(self) -> "Timed":
+        step, pace = self.step, local.pace
+        if step.kind != "loop":
+            pace.has_stepped, body, pace.body = True, pace.body, None
+            if body:
+                body.abandon()
+        self.pace, self.call, self.warmings = pace, step.calls + 1, pace.warmings
+        step.calls, self.is_warming = self.call, self.call == 1
+        if step.kind != "session":
+            self.window = self.recorder.windows.step_began(self)
+        holder = step if step.kind == "span" else pace
+        before, holder.ended = holder.ended, None
+        if step.kind not in ("span", "loop"):
+            pace.call = self
+        self.disturbed = -1 if disturbance.is_profiling else disturbance.count
+        self.input_before, self.began = pace.input, pace.now()
+        self.gap = before
+        return self
 
     def __exit__(self, *error: object) -> None:
-        nanoseconds = time.perf_counter_ns() - self._began
-        grew = False
-        if count := graphs.count(self.function):
-            grew = self._call > 1 and count != self._step.graphs.get(self.function)
-            self._step.graphs[self.function] = count
-        self._recorder.add(self._step, nanoseconds, self.items, grew)
-        if self._window:
-            windows = self._recorder.windows
-            windows.step_ended(self._window, self._step.name, self._call, nanoseconds, self.function)
+        self.end(self.pace.now() - self.began)
+
+    def end(self, nanoseconds: int) -> None:
+        step, pace = self.step, self.pace
+        self.ended, self.input = self.began + nanoseconds, min(nanoseconds, pace.input - self.input_before)
+        self.state = CallState.PLAIN if self.disturbed == disturbance.count else CallState.TRACED
+        self.is_warming |= self.warmings != pace.warmings
+        if self.is_warming:
+            self.state = CallState.WARMING
+        else:
+            step.last_ns = nanoseconds
+        before, self.gap = self.gap, None
+        self.recorder.add(self, before if before and before.pace is pace else None)
+        if step.kind == "span":
+            step.ended = self
+        else:
+            pace.call, pace.ended = None, self
+        if self.window:
+            self.recorder.windows.step_ended(self)
 
     def abandon(self) -> None:
         """It was no step after all: the data had run out."""
-        self._step.calls -= 1
-        if self._window:
-            self._recorder.windows.step_abandoned(self._window, self._call)
+        self.step.calls -= 1
+        self.pace.call, self.pace.ended = None, self.gap
+        if self.window:
+            self.recorder.windows.step_abandoned(self)
 
-
-active: Recorder | None = None
+    def interval(self, end_us: int = 0) -> Interval:
+        end_us = end_us or time.time_ns() // 1000
+        start_us = end_us - (self.ended - self.began) // 1000
+        return Interval(
+            self.step.name, self.call, start_us, end_us, self.graph, self.is_warming, self.input // 1000
+        )

@@ -12,6 +12,8 @@ from launcher.task.tracing.step_stats import op_type, task_of
 _OP = re.compile(r"([^\s:]+):(\w+)")
 _COMPILED_FUNCTION = re.compile(r"(__inference_(\S+)_\d+):\1")
 _COMPILED = "XlaLaunch"
+_STAGE, _PIPELINE_THREAD = "Iterator::", "tf_data_"
+_NEXT_BATCH = re.compile(r"(IteratorGetNext\w*)Op::DoCompute")
 _NUMBERED = re.compile(r"(.*)/_(\d+)")
 _ASYNC_START, _ASYNC_DONE = "ExecutorState::ProcessAsync::Start", "ExecutorState::ProcessAsync::Done"
 _ALLOCATION, _NEXT_JOB = "MemoryAllocation", "ThreadpoolListener::StartRegion"
@@ -29,6 +31,7 @@ def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int)
         origin_ns, end_ns = times["profile_start_time"], times["profile_stop_time"]
     profile = Profile(window, origin_ns // 1000, end_ns // 1000, [], [], [], [], {}, {})
     if "/host:CPU" in planes:
+        profile.stages = _stages(planes["/host:CPU"])
         _read_plane(planes["/host:CPU"], origin_ns, task, profile)
     profile.ops.sort(key=lambda op: op.start)
     profile.truncated = len(profile.ops) > MAX_OPS
@@ -49,11 +52,14 @@ def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None
     for line in plane.lines:
         line_ns = origin_ns + line.timestamp_ns
         allocated = calling = None
+        is_pipeline = line.name.startswith(_PIPELINE_THREAD)  # Its ops are not the step's.
         for event in line.events:
             if (key := event.metadata_id) not in wanted:
                 continue
             start = (line_ns + event.offset_ps // 1000) // 1000
             if key in ops:
+                if is_pipeline and not ops[key][1].startswith("IteratorGetNext"):
+                    continue
                 _add_op(plane, event, Op(task, *ops[key], start, start + event.duration_ps // 10**6), profile)
             elif names[key] == _NEXT_JOB:
                 allocated = calling = None
@@ -88,9 +94,29 @@ def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None
             profile.receives.append(Transfer("", task, numbered[1], start, end, size, key))
 
 
+def _stages(plane: Any) -> dict[str, int]:
+    """Each tf.data stage's time, less that of the stages that it called in the same thread."""
+    names = {key: each.name for key, each in plane.event_metadata.items() if each.name.startswith(_STAGE)}
+    own_ps: dict[str, int] = defaultdict(int)
+    for line in plane.lines if names else ():
+        events = [event for event in line.events if event.metadata_id in names]
+        callers: list[tuple[int, str]] = []
+        for event in sorted(events, key=lambda event: (event.offset_ps, -event.duration_ps)):
+            while callers and callers[-1][0] <= event.offset_ps:
+                callers.pop()
+            name = re.sub(r"^Iterator::(Root::)?|\[\d+\]", "", names[event.metadata_id])
+            own_ps[name] += event.duration_ps
+            if callers:
+                own_ps[callers[-1][1]] -= event.duration_ps
+            callers.append((event.offset_ps + event.duration_ps, name))
+    return {name: ps // 10**6 for name, ps in own_ps.items()}
+
+
 def _name_and_type(event_name: str) -> tuple[str, str] | None:
     if match := _COMPILED_FUNCTION.fullmatch(event_name):
         return match[2], _COMPILED
+    if match := _NEXT_BATCH.fullmatch(event_name):  # The op itself has no event.
+        return match[1], match[1]
     match = _OP.fullmatch(event_name)
     return (match[1], op_type(match[2])) if match and match[1] != "EagerService" else None
 

@@ -1,0 +1,41 @@
+"""Timing `next()` on a tf.data iterator. Needs `OwnedIterator._next_internal`.
+
+In an eager loop that calls no function and has no span, what happens between two batches is the step.
+"""
+
+from typing import Any
+
+from launcher.task.hooks import Function, around
+from launcher.task.tracing import lines
+from launcher.task.tracing.pace import local
+from launcher.task.tracing.recorder import Recorder
+from launcher.task.tracing.steps import Timed
+
+
+def install(recorder: Recorder) -> None:
+    import tensorflow as tf
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+
+    is_eager = tf.executing_eagerly
+
+    @around(OwnedIterator, "_next_internal")
+    @around(OwnedIterator, "get_next_as_optional")
+    def next_batch(original: Function, iterator: Any) -> Any:
+        pace = local.pace
+        if not is_eager():
+            return original(iterator)
+        body, pace.body = pace.body, None
+        if body:
+            body.__exit__()
+        began, before = pace.now(), pace.input
+        try:
+            batch = original(iterator)
+        finally:
+            pace.input = before + pace.now() - began
+        is_stepless = not (pace.call or pace.has_stepped)
+        pace.has_stepped = False
+        if is_stepless and pace.kind == "main" and pace.iterator == id(iterator):
+            step = body.step if body else recorder.names.step("loop", f"loop at {lines.here()}")
+            pace.body = Timed(recorder, step).__enter__()
+        pace.iterator = id(iterator)
+        return batch

@@ -1,0 +1,73 @@
+"""What each thread spends on input and on our tracing, so that steps and gaps can leave it out."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.events import ThreadKind
+
+
+class Pace:
+    """One thread's running totals, in nanoseconds."""
+
+    __slots__ = (
+        "body",
+        "call",
+        "ended",
+        "has_stepped",
+        "ident",
+        "input",
+        "iterator",
+        "kind",
+        "tracing",
+        "warmings",
+    )
+
+    def __init__(self) -> None:
+        thread = threading.current_thread()
+        is_helper = thread.name.startswith("QueueRunnerThread") or hasattr(thread, "run_loop")
+        is_main = thread is threading.main_thread()
+        self.kind: ThreadKind = "main" if is_main else "helper" if is_helper else "other"
+        self.ident = threading.get_ident()
+        self.input = self.tracing = 0
+        self.warmings = 0  # calls that built a graph
+        self.body: Any = None  # the turn of an eager loop that is under way, unless it proves to hold a step
+        self.iterator, self.has_stepped = 0, False  # the id of the last one read, and whether a step followed
+        self.call: Any = None  # the call into TensorFlow that is under way; it holds those made meanwhile
+        self.ended: Any = None  # the last such call, until the next begins
+
+    def now(self) -> int:
+        """A clock that stands still while we trace."""
+        return time.perf_counter_ns() - self.tracing
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.pace = Pace()
+
+
+local = _Local()
+main = local.pace
+
+
+class _Disturbance:
+    """A call was slowed by a trace if one is under way when it begins, or if `count` changes meanwhile."""
+
+    count = 0
+    is_profiling = False
+
+
+disturbance = _Disturbance()
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    pace = local.pace
+    began = pace.now()
+    disturbance.count += 1
+    try:
+        yield
+    finally:
+        pace.tracing += pace.now() - began

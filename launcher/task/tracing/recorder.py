@@ -1,0 +1,121 @@
+"""Collecting step times and metrics in a script, and sending them in batches."""
+
+import sys
+import threading
+import time
+from collections import Counter, deque
+
+from launcher.events import Calls, CallState, Gap, Steps
+from launcher.task.channel import Channel
+from launcher.task.tracing import lines, pace
+from launcher.task.tracing.names import MOST_NAMES, Names
+from launcher.task.tracing.steps import Step, Timed
+from launcher.task.tracing.windows import Windows
+from launcher.text import encodable
+from launcher.timing.series import Point, telling
+
+_STRETCHES_PER_BATCH = 40
+_LONGEST_INTERVAL_S = 2
+
+
+class Recorder:
+    def __init__(self, channel: Channel, windows: Windows) -> None:
+        self.windows, self.names, self.note = windows, Names(channel.note), channel.note
+        self._channel = channel
+        self._calls: deque[tuple[Timed, Timed | None]] = deque()
+        self._late_items: deque[tuple[Step, float]] = deque()
+        self._metrics: dict[str, deque[Point]] = {}
+        self._points: Counter[str] = Counter()
+        self._gap_lines: Counter[tuple[Step, str]] = Counter()
+        self._latest_call = self._tracing_ns = 0
+        self._flushing = threading.RLock()
+        self._began = self._flushed = time.monotonic()
+        self._has_sent = self._has_finished = False
+        channel.on_tick.append(self._tick)
+
+    def add(self, call: Timed, before: Timed | None) -> None:
+        """`before` is the call whose gap this one has ended."""
+        if self._channel.connected:
+            self._calls.append((call, before))
+            if call.pace.kind != "helper":
+                self._latest_call = max(self._latest_call, call.call)
+
+    def add_items(self, step: Step, items: float) -> None:
+        """For calls that have been added already."""
+        self._late_items.append((step, items))
+
+    def record(self, name: str, value: float, step: int | None = None) -> None:
+        """By default at the count of the most called step; with no steps, at the metric's own count."""
+        if not self._channel.connected:
+            return
+        if name not in self._metrics and len(self._metrics) >= MOST_NAMES:
+            self.note(f"There were over {MOST_NAMES} metric names, and later ones were dropped.")
+            return
+        self._points[name] += 1
+        step = step or self._latest_call or self._points[name]
+        self._metrics.setdefault(name, deque()).append(Point(time.time(), step, value))
+
+    def finish(self) -> None:
+        if self._channel.connected:
+            self._channel.safely(self.windows.finish)
+            self._has_finished = True
+            self._channel.safely(self._flush, True)
+
+    def _tick(self) -> None:
+        if (ended := pace.main.ended) and (frame := sys._current_frames().get(pace.main.ident)):
+            self._gap_lines[ended.step, lines.here(frame)] += 1
+        now = time.monotonic()
+        if now - self._flushed >= min(_LONGEST_INTERVAL_S, (now - self._began) / 200):
+            self._flushed = now
+            self._flush()
+
+    def _flush(self, is_last: bool = False) -> None:
+        with self._flushing:
+            batch = Steps(self._take_calls(), has_more=not self._has_finished)
+            for name, queued in list(self._metrics.items()):
+                if points := [queued.popleft() for _ in range(len(queued))]:
+                    kept, label = telling(points, _STRETCHES_PER_BATCH), encodable(name[:200])
+                    batch.metrics[label] = [(round(batch.time - each.when, 4), each.value) for each in kept]
+                    batch.metric_steps[label] = [each.step for each in kept]
+            if batch.calls or batch.metrics or (is_last and self._has_sent):
+                self._has_sent = True
+                batch.tracing_us, self._tracing_ns = (
+                    (pace.main.tracing - self._tracing_ns) // 1000,
+                    pace.main.tracing,
+                )
+                self._channel.send(batch)
+
+    def _take_calls(self) -> list[Calls]:
+        rows: dict[Step, Calls] = {}
+
+        def row_of(step: Step) -> Calls:
+            if step not in rows:
+                rows[step] = Calls(step.name, step.kind, [], thread=step.thread, source=step.source)
+            return rows[step]
+
+        for _ in range(len(self._calls)):
+            call, before = self._calls.popleft()
+            row = row_of(call.step)
+            row.micros.append((call.ended - call.began + 500) // 1000)
+            row.states.append(call.state)
+            row.inputs.append(call.input // 1000)
+            row.items += call.items
+            row.grew += call.grew
+            is_setup = not before or before.is_warming or (call.is_warming and not call.grew)
+            if before and not is_setup and call.began >= before.ended:
+                waited = call.input_before - before.input_before - before.input
+                gap = Gap(max(0, call.began - before.ended - waited) // 1000, max(0, waited) // 1000)
+                row_of(before.step).gaps.append(gap)
+        for _ in range(len(self._late_items)):
+            step, items = self._late_items.popleft()
+            row_of(step).items += items
+        for step, line in [key for key in list(self._gap_lines) if key[0] in rows]:
+            if count := self._gap_lines.pop((step, line)):
+                rows[step].gap_lines[line] = count
+        for row in rows.values():
+            row.states = [] if set(row.states) <= {CallState.PLAIN} else row.states
+            row.inputs = row.inputs if any(row.inputs) else []
+        return list(rows.values())
+
+
+active: Recorder | None = None

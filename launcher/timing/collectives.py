@@ -1,0 +1,71 @@
+"""The records of collective ops, one from each task, to meetings and transfers."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from launcher.events import Op, Transfer
+
+_CLOCK_SLACK_US = 500
+SizeOf = Callable[[str, int], int | None]  # of an op's output, given its name and when it ran
+
+
+class Meeting(NamedTuple):
+    """One collective: when each task arrived at it."""
+
+    name: str
+    arrivals: dict[str, int]
+
+    @property
+    def last(self) -> str:
+        return max(self.arrivals, key=self.arrivals.__getitem__)
+
+
+def is_collective(kind: str) -> bool:
+    return kind.startswith(("CollectiveReduce", "CollectiveGather", "CollectiveBcast", "CollectiveAllToAll"))
+
+
+def collectives(ops: Iterable[Op], size_of: SizeOf) -> tuple[list[Transfer], list[Meeting]]:
+    """A collective moves data only once the last task has arrived; until then the others are idle."""
+    transfers, meetings = [], []
+    for ring in _groups(ops):
+        name, arrival = ring[0].name, max(op.start for op in ring)
+        meetings.append(Meeting(name, {op.task: op.start for op in ring}))
+        output = next((size for op in ring if (size := size_of(op.name, arrival)) is not None), None)
+        for sender, receiver, outputs in _traffic(ring):
+            size, start = None if output is None else round(outputs * output), min(arrival, receiver.end)
+            transfers.append(
+                Transfer(sender.task, receiver.task, name, start, receiver.end, size, "collective")
+            )
+    return transfers, meetings
+
+
+def _groups(ops: Iterable[Op]) -> Iterator[list[Op]]:
+    groups: dict[str, list[dict[str, Op]]] = defaultdict(list)
+    for op in sorted((op for op in ops if is_collective(op.type)), key=lambda op: op.start):
+        named = groups[re.sub("Bcast(Send|Recv)", "Bcast", op.name)]
+        group = named[-1] if named else {}
+        first_end = min((each.end for each in group.values()), default=0)
+        if op.task in group and op.start < group[op.task].end:  # An async op leaves several records.
+            group[op.task].end = max(op.end, group[op.task].end)
+        elif group and op.task not in group and op.start <= first_end + _CLOCK_SLACK_US:
+            group[op.task] = op
+        else:
+            named.append({op.task: op})
+    for group in (group for named in groups.values() for group in named if len(group) > 1):
+        yield [group[task] for task in sorted(group, key=lambda task: (len(task), task))]
+
+
+def _traffic(ring: list[Op]) -> list[tuple[Op, Op, float]]:
+    """Who sends to whom, and how many times the size of the op's output."""
+    kind, count = ring[0].type, len(ring)
+    if "Bcast" in kind:
+        pairs = itertools.permutations(ring, 2)
+        return [(one, other, 1) for one, other in pairs if "Send" in one.type]
+    if "AllToAll" in kind:
+        return [(one, other, 1 / count) for one, other in itertools.permutations(ring, 2)]
+    # Each passes on every piece but one: once to gather, once to reduce and scatter, and twice to do both.
+    piece = 1 if "Scatter" in kind else 1 / count if "Gather" in kind else 2 / count
+    return [(one, other, piece * (count - 1)) for one, other in zip(ring, [*ring[1:], ring[0]], strict=True)]

@@ -1,0 +1,20 @@
+"""What to change, in plain words. Each rule needs a wide margin, so that a healthy run has no findings."""
+
+from collections.abc import Mapping
+
+from launcher.timing.breakdown import Breakdown
+from launcher.timing.findings import in_loop, in_program, in_step
+from launcher.timing.loop import Account
+from launcher.timing.model import Finding, Report
+
+MOST = 5
+
+
+def find(
+    report: Report, account: Account, traced: Mapping[str, Breakdown], main: Breakdown | None
+) -> list[Finding]:
+    found = [*in_program.not_a_number(report), *in_program.new_graphs(report, account.book)]
+    found += [*in_loop.input_bound(account, traced), *in_loop.between_steps(account)]
+    if main:
+        found += in_step.find(report, account, traced, main)
+    return found[:MOST]

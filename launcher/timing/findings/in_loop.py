@@ -1,0 +1,82 @@
+"""Findings about what the steps wait for."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from launcher.text import duration, shorten
+from launcher.timing.breakdown import Breakdown
+from launcher.timing.loop import Account
+from launcher.timing.model import Finding
+from launcher.timing.series import Histogram
+
+_LEAST_SHARE, _LEAST_CALLS = 0.3, 5
+_LEAST_INPUT_MS, _LEAST_GAP_US, _LONG_GAP_US = 2, 3000, 100_000
+_PREFETCH = "end the pipeline with `.prefetch(tf.data.AUTOTUNE)`"
+_CURES = {
+    "map": "Give `map` a `num_parallel_calls`, or `.cache()` its result. Python in it runs a call at a time.",
+    "parallel map": "Make the mapped function cheaper, map whole batches, or `.cache()` its result.",
+    "generator": "Make the Python that yields the batches faster, or give a PyDataset more `workers`.",
+}
+
+
+def input_bound(account: Account, traced: Mapping[str, Breakdown]) -> Iterator[Finding]:
+    share = account.share("input")
+    if account.calls < _LEAST_CALLS or share < _LEAST_SHARE:
+        return
+    name = max(account.input_us, key=account.input_us.__getitem__)
+    tally = account.steps[name]
+    waited_ms = account.input_us[name] / tally.in_loop.count / 1000
+    if waited_ms < _LEAST_INPUT_MS:
+        return
+    stage = _slow_stage(traced[name]) if name in traced else None
+    yield Finding(
+        "input_bound",
+        f"{share:.0%} of the loop is spent waiting for input",
+        f"{shorten(name)} waits {duration(waited_ms)} a step for its next batch."
+        + (f" The slow tf.data stage is {stage[0]} ({stage[1]})." if stage else ""),
+        _CURES.get(stage[0] if stage else "")
+        or f"Read and map in parallel, `.cache()` what repeats, and {_PREFETCH}.",
+        tally.source or None,
+    )
+
+
+def between_steps(account: Account) -> Iterator[Finding]:
+    share, gaps = account.share("between"), Histogram()
+    if account.calls < _LEAST_CALLS or share < _LEAST_SHARE:
+        return
+    lines: Counter[str] = Counter()
+    for tally in account.steps.values():
+        gaps |= tally.python_gaps
+        lines += tally.gap_lines
+    # Keras's own work after a tiny step, or between short epochs, is nothing to fix.
+    (slow, slow_us), (long, long_us) = gaps.at_least(_LEAST_GAP_US), gaps.at_least(_LONG_GAP_US)
+    is_usual = slow >= account.calls / 5 and slow_us >= account.micros["between"] / 2
+    if not (is_usual or (long >= 3 and long_us >= account.micros["between"] / 2)):
+        return
+    line, count = max(lines.items(), key=lambda item: item[1], default=("", 0))
+    is_clear = line and count >= max(2, lines.total() / 3)
+    name = max(account.steps, key=lambda name: account.steps[name].gaps.total)
+    yield Finding(
+        "between_steps",
+        f"{share:.0%} of the loop passes in Python between steps",
+        f"That is {duration(account.per_call_ms('between'))} a step, most of it after {shorten(name)}."
+        + (f" The script was at {line} in {count:,} of {lines.total():,} looks." if is_clear else ""),
+        "Log and save less often, prepare batches in tf.data or a thread, and move arithmetic into the step.",
+        line if is_clear else account.steps[name].source or None,
+    )
+
+
+def _slow_stage(step: Breakdown) -> tuple[str, str] | None:
+    """Its kind, and its path. A stage waits as long as those before it, so the earliest slow one is to blame."""
+    stages: Counter[str] = Counter()
+    for window in {id(sample.stages): sample.stages for sample in step.samples}.values():
+        stages.update(window or {})
+    longest_us = max(stages.values(), default=0)
+    if longest_us <= step.split.input * step.calls * 1000 / 4:
+        return None
+    path = max(
+        (name for name, us in stages.items() if us >= longest_us / 2), key=lambda name: name.count("::")
+    )
+    kind = re.sub(r"V\d+$", "", path.rpartition("::")[2])
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", kind).lower(), " > ".join(reversed(path.split("::")))

@@ -1,0 +1,92 @@
+"""Where the time of a job's loop went: its repeated steps, and the gaps between them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from launcher.events import CallState
+from launcher.timing.breakdown import Breakdown
+from launcher.timing.model import Loop
+from launcher.timing.steps import StepBook
+from launcher.timing.tally import Tally
+
+_LEAST_REPEATS = 2
+
+
+class Account:
+    def __init__(self, book: StepBook, traced: Mapping[str, Breakdown]) -> None:
+        self.task, self.book = book.lead, book
+        self.steps = _loop_steps(book)
+        self.micros: dict[str, float] = defaultdict(float)
+        self.input_us: dict[str, float] = {}  # by step
+        self.calls = sum(tally.in_loop.count for tally in self.steps.values())
+        for name, tally in self.steps.items():
+            before = self.micros["input"]
+            step = traced.get(name)
+            step = step if step and step.is_whole else None
+            self._add_calls(tally, step)
+            self._add_gaps(tally, step)
+            self.input_us[name] = self.micros["input"] - before
+        self.micros["tracing"] += book.tracing_us
+
+    def share(self, *parts: str) -> float:
+        """Of the job's own time."""
+        own_us = sum(self.micros.values()) - self.micros["tracing"]
+        return sum(self.micros[part] for part in parts) / own_us if own_us else 0
+
+    def per_call_ms(self, part: str) -> float:
+        return self.micros[part] / max(1, self.calls) / 1000
+
+    def row(self, job_s: float) -> Loop | None:
+        if not self.steps or not (total_us := sum(self.micros.values())):
+            return None
+        parts = sorted(self.micros.items(), key=lambda part: -part[1])
+        shares = {part: share for part, us in parts if (share := round(us / total_us, 4))}
+        seconds = min(job_s, total_us / 1e6)  # Threads overlap.
+        return Loop(self.task, round(seconds, 3), round(job_s - seconds, 3), shares)
+
+    def _add_calls(self, tally: Tally, step: Breakdown | None) -> None:
+        plain, traced = tally.repeats[CallState.PLAIN], tally.repeats[CallState.TRACED]
+        slowed_us = max(0, traced.total - traced.count * plain.mean_ms * 1000) if tally.untraced else 0
+        own_us = plain.total + traced.total - slowed_us
+        if step:
+            parts = step.split.times(own_us / sum(step.split))._asdict()
+        else:
+            waited_us = min(own_us, plain.input + traced.input)
+            parts = {"input": waited_us, "unsplit": own_us - waited_us}
+        for part, micros in (*parts.items(), ("tracing", slowed_us), ("overhead", tally.rebuilds.total)):
+            self.micros[part] += micros
+
+    def _add_gaps(self, tally: Tally, step: Breakdown | None) -> None:
+        python_us = tally.gaps.total - tally.gaps.input
+        if tally.kind == "span":  # What the other spans took is no gap.
+            others = (each for each in _own(self.book).values() if each is not tally)
+            busy_us, part = min(python_us, sum(each.in_loop.total for each in others)), "unsplit"
+        else:
+            busy_us, part = round(python_us * (step.gap_busy_share if step else 0)), "compute"
+        self.micros["input"] += tally.gaps.input
+        self.micros[part] += busy_us
+        self.micros["between"] += python_us - busy_us
+
+
+def _own(book: StepBook) -> dict[str, Tally]:
+    return {
+        name: tally
+        for name, by_task in book.tallies.items()
+        if (tally := by_task.get(book.lead)) and tally.thread != "helper" and tally.knows_states
+    }
+
+
+def _loop_steps(book: StepBook) -> dict[str, Tally]:
+    """The lead's calls into TensorFlow, on the threads that spent most in them; failing those, one span."""
+    repeated = {name: tally for name, tally in _own(book).items() if tally.in_loop.count}
+    calls = {name: tally for name, tally in repeated.items() if tally.kind != "span"}
+    by_thread = [
+        {name: each for name, each in calls.items() if each.thread == kind} for kind in ("main", "other")
+    ]
+    chosen = max(
+        by_thread, key=lambda steps: sum(each.in_loop.total + each.gaps.input for each in steps.values())
+    )
+    if sum(tally.in_loop.count for tally in chosen.values()) >= _LEAST_REPEATS:
+        return chosen
+    spans = [item for item in repeated.items() if item[1].in_loop.count >= _LEAST_REPEATS]
+    return dict([max(spans, key=lambda item: item[1].in_loop.total)] if spans else [])

@@ -1,0 +1,51 @@
+"""What an op's name says: its layer, its pass, and the name that it had in the user's graph."""
+
+import functools
+import re
+from collections.abc import Iterator
+
+_GRADIENT = re.compile(r"(?:^|.*/)(?:gradients(?:_\d+)?|gradient_tape)/")
+# What TensorFlow puts before the ops of a function, a loop or a branch when it lays them into their caller.
+_INLINED = re.compile(
+    r"(?:^|.*/)(?:(?:body|cond|then|else|branch\d+)/_\d+|(?:Stateful)?PartitionedCall(?:_\d+)?)/"
+)
+_NUMBER = re.compile(r"(?:_\d+)+$")
+
+
+def is_gradient(name: str) -> bool:
+    return "gradient" in name and bool(_GRADIENT.match(name))
+
+
+def unnumbered(scope: str) -> str:
+    return _NUMBER.sub("", scope)
+
+
+def as_built(name: str) -> str:
+    return _INLINED.sub("", name)
+
+
+@functools.lru_cache(maxsize=100_000)
+def scopes(name: str) -> tuple[str, ...]:
+    """Those that a user may have chosen, the outermost first. Ops' own scopes have capitals."""
+    for form in (name, as_built(name)):
+        found = []
+        for part in _forward(form).split("/")[:-1]:
+            if not part[:1].islower() or unnumbered(part) in ("while", "cond") or part.endswith("_grad"):
+                break
+            found.append(part)
+        if found:
+            return tuple(found)
+    return ()
+
+
+def kin(name: str) -> Iterator[str]:
+    """Names under which the graph may know an op, or the forward op that it belongs to; the nearest first."""
+    for form in dict.fromkeys((name, as_built(name), _forward(as_built(name)), _forward(name))):
+        while form:
+            yield form.removesuffix("_grad")
+            form = form.rpartition("/")[0]
+
+
+def _forward(name: str) -> str:
+    first = re.search(r"(?:^|/)(?:gradients(?:_\d+)?|gradient_tape)/", name)
+    return name[first.end() :] if first else name

@@ -1,0 +1,63 @@
+"""One call's time, as its caller lives it: each instant belongs to one part."""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from launcher.events import Op, Transfer
+from launcher.timing.samples import Sample, is_for_input
+from launcher.timing.stretches import covered
+
+
+class Split(NamedTuple):
+    """Milliseconds. Where two of these go on at once, the earlier one counts."""
+
+    compute: float
+    input: float
+    communication: float
+    peers: float
+    overhead: float
+
+    def times(self, factor: float) -> "Split":
+        return Split(*(part * factor for part in self))
+
+    def fitted(self, untraced_ms: float, input_ms: float) -> "Split":
+        """To an untraced call of this length, which is known to have waited for `input_ms` at least."""
+        traced_ms = sum(self)
+        if untraced_ms >= traced_ms:
+            waited = self.input * untraced_ms / traced_ms
+        else:  # Tracing doesn't lengthen a wait, but a prefetched one shrinks as the rest grows.
+            waited = untraced_ms - (traced_ms - self.input)
+        rest = self._replace(input=0)
+        left_ms = untraced_ms - (waited := min(untraced_ms, max(waited, input_ms)))
+        # Most of what tracing adds falls between the ops.
+        rest = rest._replace(overhead=max(0, rest.overhead - max(0, sum(rest) - left_ms)))
+        rest = rest.times(left_ms / sum(rest)) if sum(rest) else rest._replace(overhead=left_ms)
+        return rest._replace(input=waited)
+
+
+def of_samples(samples: Sequence[Sample], peers: Set[str]) -> Split:
+    """The mean of a call. `peers` run steps of their own, so their work is not this step's."""
+    sums = [0] * len(Split._fields)
+    for sample in samples:
+        others = peers if sample.source == "profiler" else ()
+        waits = [op for op in sample.waits if op.task not in others]
+        late = [
+            Op("", "", "", max(sample.start, each.arrivals[sample.owner]), each.arrivals[each.last])
+            for each in sample.meetings
+            if sample.owner in each.arrivals
+        ]
+        stretches: list[Op | Transfer] = []
+        before = 0
+        for at, part in enumerate(
+            (
+                [op for op in sample.ops if op.task not in others],
+                list(filter(is_for_input, waits)),
+                [each for each in sample.transfers if each.destination not in others],
+                waits + late,
+            )
+        ):
+            stretches += part
+            so_far = covered(stretches) if part else before
+            sums[at], before = sums[at] + so_far - before, so_far
+        sums[-1] += max(0, sample.length - before)
+    return Split(*sums).times(1 / sum(sample.calls for sample in samples) / 1000)
