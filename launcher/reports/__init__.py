@@ -18,7 +18,7 @@ def publish(folder: RunFolder, ledger: Ledger, warn: Callable[[str], None]) -> R
     report, steps = summarise(ledger)
     try:
         folder.write("report.json", msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n")
-        folder.write("report.html", html.render(report, steps))
+        folder.write("report.html", html.render(report, steps, folder))
         folder.write("trace.json", perfetto.render(report, steps, round(ledger.began * 1e6)))
     except OSError as error:
         warn(

@@ -1,21 +1,31 @@
 """`report.html`: one file that needs no network."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import msgspec
+from markupsafe import Markup, escape
 
 from launcher import text
+from launcher.run_folder import RunFolder
 from launcher.timing.breakdown import Breakdown, grouped
 from launcher.timing.critical_path import critical_path
-from launcher.timing.model import Report
+from launcher.timing.model import PARTS, Report
 from launcher.timing.samples import Sample
 from launcher.timing.stretches import lanes
 
 _MOST_CALLS, _MOST_STEPS = 6, 8
 _MOST_SLICES = 15_000  # in one call; the shortest give way
+_IN_BACKTICKS = re.compile(r"`([^`\n]+)`")
+
+
+def _with_code(sentence: str) -> Markup:
+    escaped = str(escape(text.printable(sentence)))
+    return Markup(_IN_BACKTICKS.sub(r"<code>\1</code>", escaped))
+
 
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("launcher.reports", "page"),
@@ -26,15 +36,18 @@ _environment = jinja2.Environment(
     finalize=lambda value: text.printable(value) if type(value) is str else value,
 )
 _environment.filters |= {
-    "duration": lambda ms: "\N{EN DASH}" if ms is None else text.duration(ms),
+    "duration": lambda ms: "\N{EN DASH}" if ms is None else text.duration(max(0, ms)),
     "size": lambda count: "\N{EN DASH}" if count is None else text.size(count),
     "short": text.short_name,
     "plural": text.plural,
+    "percent": lambda share: "<1%" if share < 0.005 else f"{share:.0%}",
+    "with_code": _with_code,
 }
 _template = _environment.get_template("report.html")
 
 
-def render(report: Report, steps: Sequence[Breakdown]) -> bytes:
+def render(report: Report, steps: Sequence[Breakdown], folder: RunFolder | None = None) -> bytes:
+    """With the `folder` that the page goes into, a failure links to the logs there."""
     tasks = [task.name for task in report.tasks]
     samples = [step.typical for step in steps[:_MOST_STEPS]]
     if steps:
@@ -49,7 +62,19 @@ def render(report: Report, steps: Sequence[Breakdown]) -> bytes:
         "transfers": msgspec.to_builtins(report.transfers),
     }
     title = Path(report.command[0]).name if report.command and report.command[0] else "cluster"
-    return _template.render(report=report, data=data, title=title).encode(errors="backslashreplace")
+    logs = _logs(report, folder) if folder else {}
+    page = _template.render(report=report, data=data, title=title, logs=logs, parts=PARTS)
+    return page.encode(errors="backslashreplace")
+
+
+def _logs(report: Report, folder: RunFolder) -> dict[str, list[str]]:
+    """For each task that has a log, its relative path, and then that of its older part if it has one."""
+    logs = {}
+    for task in report.tasks:
+        if (log := folder.log(task.name)).is_file():
+            paths = filter(Path.is_file, (log, log.with_suffix(".log.1")))
+            logs[task.name] = [path.relative_to(folder.path).as_posix() for path in paths]
+    return logs
 
 
 def _timeline(sample: Sample, tasks: list[str]) -> dict[str, Any]:
