@@ -4,14 +4,33 @@ import shutil
 
 import pytest
 from harness import ROOT
+from made_up import HOSTILE, ring, training, worker
 from playwright.sync_api import sync_playwright
 
-from launcher import events, reports
-from launcher.events import Interval, Op, Transfer
+from launcher import reports
+from launcher.events import Failure
+from launcher.reports import html
 from launcher.run_folder import RunFolder
-from launcher.timing.ledger import Ledger
+from launcher.timing.model import Finding, LayerRow, MetricRow, TransferRow
 
-HOSTILE = "</script><img src=x onerror='window.hacked = 1'>{{ 7 * 7 }}"
+DESKTOP = {"viewport": {"width": 1280, "height": 900}}
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+
+# Of each element that has text, by WCAG's formula. The canvas turns any CSS colour into bytes.
+CONTRASTS = """elements => {
+    const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+    function luminance(...colours) {
+        for (const colour of colours) { pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1); }
+        const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+            .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    }
+    const behind = (at) => (at ? [...behind(at.parentElement), getComputedStyle(at).backgroundColor] : []);
+    return elements.filter((at) => at.innerText?.trim()).map((at) => {
+        const ratio = luminance(getComputedStyle(at).color) / luminance(...behind(at));
+        return [Math.max(ratio, 1 / ratio), at.innerText];
+    });
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -23,46 +42,88 @@ def browser():
 
 
 @pytest.fixture
-def show(browser):
-    """Opens a run's page, and checks in the end that it made no error and asked for nothing else."""
-    page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
-    errors, requests = [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("request", lambda request: requests.append(request.url))
+def visit(browser):
+    """Opens a run's page, and checks in the end that it made no error and loaded nothing else."""
+    pages, errors, loaded = [], [], []
 
-    def open_page(folder):
+    def open_page(folder, device=DESKTOP, **options):
+        pages.append(page := browser.new_page(offline=True, **device, **options))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("request", lambda request: request.is_navigation_request() or loaded.append(request.url))
         page.goto((folder / "report.html").as_uri())
         return page
 
     yield open_page
-    assert (errors, len(requests)) == ([], 1)
-    page.close()
+    for page in pages:
+        page.close()
+    assert errors == loaded == []
 
 
-def test_the_timeline_zooms_and_the_op_table_sorts(show, tmp_path):
+@pytest.fixture
+def show(visit, tmp_path):
+    def render(report, steps, *device, **options):
+        (tmp_path / "report.html").write_bytes(html.render(report, steps, RunFolder(tmp_path)))
+        return visit(tmp_path, *device, **options)
+
+    return render
+
+
+def texts(page, selector):
+    return [" ".join(text.split()) for text in page.locator(selector).all_inner_texts()]
+
+
+def first_row(page, section):
+    return dict(zip(texts(page, f"{section} th"), texts(page, f"{section} tr:first-child td"), strict=True))
+
+
+def tip(page):
+    return page.inner_text("#tip") if page.is_visible("#tip") else None
+
+
+def tip_after(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+    return tip(page)
+
+
+def in_view(page):
+    """The timeline's first microsecond, and how many it shows."""
+    return [float(page.get_attribute("#timeline", f"data-{name}")) for name in ("from", "span")]
+
+
+def swipe(page, start, end):
+    """Moves fingers along the timeline, from the places `start` to the places `end`."""
+    page.locator("#timeline").scroll_into_view_if_needed()
+    box, screen = page.locator("#timeline").bounding_box(), page.context.new_cdp_session(page)
+    for kind, places in (("touchStart", start), ("touchMove", end), ("touchEnd", [])):
+        fingers = [{"id": finger, "x": x, "y": box["y"] + 60} for finger, x in enumerate(places)]
+        screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+
+
+def test_the_timeline_zooms_and_the_op_table_sorts(visit, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "stored" / "format-1" / "session", tmp_path / "run")
     reports.rebuild(folder)
-    page = show(folder)
-    assert "computes for" in page.locator("section").first.inner_text()
+    page = visit(folder)
+    assert "computes for" in page.inner_text("#findings")
     timeline = page.locator("#timeline")
     whole, picture = float(timeline.get_attribute("data-span")), timeline.screenshot()
     page.click("#zoom-in")
     assert float(timeline.get_attribute("data-span")) == whole / 2
     assert timeline.screenshot() != picture
-    page.locator("#matrix .flow").first.hover()
-    assert "1.05 MB" in page.inner_text("#tip")
+    page.hover("#matrix .flow:text-is('1.05 MB')")
+    assert "1.05 MB in all" in page.inner_text("#tip")
     assert page.locator("#charts svg path").count() >= 3
 
     def first_op():
         return page.locator("#ops td").first.inner_text()
 
-    assert first_op().startswith("slow/mm")
-    page.click("#ops th:text-is('Op')")
-    assert first_op() == "aside"
+    assert "slow/mm" in first_op()
+    page.click("#ops button:text-is('Op')")
+    assert first_op().startswith("aside")
 
 
-def test_a_failed_run_leads_with_its_cause_and_names_stay_text(show, work):
+def test_a_failed_run_leads_with_its_cause_and_names_stay_text(visit, work):
     job = f"""
         import launcher
         for _ in range(3):
@@ -70,26 +131,242 @@ def test_a_failed_run_leads_with_its_cause_and_names_stay_text(show, work):
                 launcher.record(**{{{HOSTILE!r}: 1}})
         raise ValueError({HOSTILE!r})
     """
-    page = show(work.launch("cluster: {worker: 1}", job, HOSTILE).ends(1).folder)
+    page = visit(work.launch("cluster: {worker: 1}", job, HOSTILE).ends(1).folder)
     assert f"raised ValueError: {HOSTILE}" in page.locator("section").first.inner_text()
-    assert page.inner_text("#steps td") == page.locator("#charts h2").nth(1).inner_text() == HOSTILE
+    assert page.inner_text("#steps td").splitlines()[0] == page.inner_text("#metric-charts h2") == HOSTILE
+    assert page.get_attribute("#failure a", "href") == "logs/worker-0.log"
     assert page.locator("img").count() == 0
 
 
-def test_64_tasks_fit_the_page(show, tmp_path):
-    names = [f"/job:local/task:{index}" for index in range(64)]
-    ops = [Op(name, HOSTILE, "MatMul", 1000 * at, 1000 * at + 900) for at, name in enumerate(names)]
-    transfers = [
-        Transfer(op.task, names[at - 1], HOSTILE, op.end, op.end + 99, 5000) for at, op in enumerate(ops)
+def test_the_loop_leads_and_findings_follow_with_their_source(show):
+    report, steps = training()
+    report.attempt_log = report.attempt_log[-1:]
+    page = show(report, steps)
+    assert page.eval_on_selector_all("section", "all => all.map(at => at.id)")[:2] == ["loop", "findings"]
+    assert texts(page, "#loop li") == [
+        "60% computing",
+        "25% waiting for input",
+        "15% in Python between steps",
+        "<1% tracing",
     ]
-    recorded = [
-        events.AttemptBegan([events.Planned(name, "server", "localhost", False) for name in names]),
-        events.Usage(dict.fromkeys(names, (1, 300))),
-        events.Trace(Interval(HOSTILE, 2, 0, 65_000), ops, transfers, {}, task=names[0]),
+    widths = [part.bounding_box()["width"] for part in page.locator("#loop .bar i").all()]
+    assert [width / sum(widths) for width in widths] == pytest.approx([0.6, 0.25, 0.148, 0.002], abs=0.002)
+    assert "15.6 s on worker:0" in page.inner_text("#loop")
+    assert "The rest of the job took 4.4 s" in page.inner_text("#loop")
+    assert texts(page, "#findings code") == ["data.py:12", ".prefetch(2)"]
+    assert texts(page, "#findings .advice") == ["Add .prefetch(2)."]
+
+
+def test_no_findings_claims_nothing_more(show):
+    report, steps = training()
+    report.findings = []
+    assert show(report, steps).inner_text("#findings") == "No findings"
+
+
+def test_the_tables_show_layers_sources_and_the_time_between_steps(show):
+    page = show(*training())
+    assert first_row(page, "#layers") == {
+        "Layer": "layer1",
+        "Task": "worker:1",
+        "Forward": "2 ms",
+        "Backward": "4 ms",
+        "Update": "500 µs",
+        "Parameters": "3 MB",
+        "Source": "model.py:7",
+    }
+    op, step = first_row(page, "#ops"), first_row(page, "#steps")
+    assert op["Op"] == "layer1 backward gradient_tape/sequential/layer1/MatMul/MatMul_1 model.py:7"
+    assert [step["Between"], step["Input"], step["Period"]] == ["3 ms", "5 ms", "26 ms"]
+    assert step["Step"].endswith(" train.py:40")
+    assert "scaled from 3 traced calls of 24 ms to the untraced mean of 18 ms" in page.inner_text("#tasks")
+    assert "connect 0.0 s · import 0.0 s · job 7.0 s" in page.inner_text("#run")
+
+
+def test_what_was_not_measured_is_left_out(show):
+    page = show(*ring(2))
+    assert page.locator("#loop, #layers, #metrics, #attempts, #failure").count() == 0
+    assert "split is scaled" not in page.inner_text("#tasks")
+    assert "only the top" not in page.inner_text("#ops")
+
+
+def test_ops_are_filtered_by_every_word(show):
+    page = show(*training())
+    assert "only the top 3 of 1,203" in page.inner_text("#ops")
+    for words, times, count in [
+        ("MATMUL", ["4 ms", "2 ms"], "2 of 3"),
+        ("worker:2 matmul", ["2 ms"], "1 of 3"),
+        ("backward model.py decoder_inputs", ["4 ms"], "1 of 3"),
+        (".*", [], "0 of 3"),
+        ("", ["4 ms", "2 ms", "1 ms"], ""),
+    ]:
+        page.fill("#op-filter", words)
+        assert (texts(page, "#ops tr:visible td:nth-child(2)"), page.inner_text("#op-matches")) == (
+            times,
+            count,
+        )
+
+
+def test_metrics_go_by_step_or_by_time_and_break_where_they_have_no_value(show):
+    page = show(*training())
+    assert texts(page, "#metrics dl > div") == ["loss 1.25 at step 600", "norm NaN or inf"]
+    loss, norm = page.locator("#metric-charts svg").first, page.locator("#metric-charts svg").last
+    for switch, last, share in (("By step", "step 600", 400 / 600), ("By time", "14 s", 10 / 13)):
+        page.click(f"text={switch}")
+        assert texts(page, "[aria-pressed=true]") == [switch]
+        starts = "all => all.map(path => path.getPointAtLength(0).x)"
+        first, _, final = loss.locator(".line").evaluate_all(starts)
+        mark = loss.locator(".not-a-number").evaluate("mark => mark.getBBox().x + mark.getBBox().width / 2")
+        assert (mark - first) / (final - first) == pytest.approx(share, abs=0.01)
+        assert norm.locator(".not-a-number").is_visible()
+        loss.focus()
+        assert tip_after(page, "ArrowRight", "End") == f"loss\n1.25 at {last}"
+        assert tip_after(page, "ArrowDown") == "NaN or inf at step 400 (11 s)"
+
+
+def test_a_failure_links_to_the_logs_and_earlier_attempts_follow(show, tmp_path):
+    report, steps = training()
+    report.status, report.failure = "failed", Failure(worker(2), "exited with code 3")
+    (tmp_path / "logs").mkdir()
+    for name in ("worker-0.log", "worker-1.log", "worker-2.log", "worker-2.log.1"):
+        (tmp_path / "logs" / name).touch()
+    page = show(report, steps)
+    order = page.eval_on_selector_all("section", "all => all.map(at => at.id)")
+    assert order[:3] == ["failure", "attempts", "loop"]
+    assert texts(page, ".logs > :has(a)") == ["worker:2 (older part) failed", "worker:0", "worker:1"]
+    assert [link.get_attribute("href") for link in page.locator("a").all()] == [
+        f"logs/worker-{name}" for name in ("2.log", "2.log.1", "0.log", "1.log", "1.log")
     ]
-    reports.publish(RunFolder(tmp_path), Ledger.of(recorded), pytest.fail)
-    page = show(tmp_path)
-    assert page.locator("#matrix .flow").count() == page.locator("#tasks tbody tr").count() == 64
+    assert texts(page, "#tasks td:has(.failed)") == ["worker:2 failed"]
+    page.click("#attempts summary")
+    assert texts(page, "#attempts li") == [
+        f"Attempt 1, after 7 s: {worker(1)} was killed by SIGKILL · log Details See dmesg. its last line"
+    ]
+
+
+def test_markup_stays_text_in_and_out_of_backticks(show):
+    report, steps = ring(2, HOSTILE)
+    report.findings = [Finding("any", HOSTILE, HOSTILE, f"{HOSTILE} `{HOSTILE}` \x1b `", HOSTILE)]
+    report.layers = [LayerRow(HOSTILE, HOSTILE, 1, 1, 1, 1, HOSTILE)]
+    report.metrics = [MetricRow(HOSTILE, 1, 1)]
+    report.ops[0].layer = report.ops[0].source = HOSTILE
+    page = show(report, steps)
+    assert texts(page, "#findings code") == [HOSTILE, HOSTILE]
+    assert page.inner_text(".advice") == f"{HOSTILE} {HOSTILE} \\x1b `"
+    page.locator("#matrix .flow").first.hover()
+    assert HOSTILE in tip(page)
+    assert page.locator("img").count() == 0
+
+
+def test_a_phone_fits_the_page_and_its_names(show):
+    page = show(*training(), PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert min(cell.bounding_box()["width"] for cell in page.locator("td.name").all()) > 150
+
+
+def test_a_tap_shows_values_until_the_next(show):
+    page = show(*training(), PHONE)
+    page.tap("#timeline", position={"x": 90, "y": 38})
+    assert tip(page).startswith("dense0 (MatMul)")
+    page.locator("#matrix .flow").last.tap()
+    assert tip(page).startswith("worker:7 to worker:0")
+    page.locator("#metric-charts .line").last.tap(force=True)
+    assert tip(page) == "loss\n1.25 at step 600"
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.tap("#steps h2")
+    assert tip(page) is None
+
+
+def test_a_pinch_zooms_the_timeline_and_a_finger_pans_it(show):
+    page = show(*training(), PHONE)
+    _, whole = in_view(page)
+    swipe(page, [180, 240], [120, 300])
+    start, span = in_view(page)
+    assert span == pytest.approx(whole / 3)
+    swipe(page, [300], [200])
+    assert in_view(page)[0] > start
+    assert in_view(page)[1] == pytest.approx(span)
+    assert page.evaluate("visualViewport.scale") == 1
+
+
+def test_a_mouse_drags_the_timeline_until_it_lets_go(show):
+    page = show(*ring(4))
+    page.click("#zoom-in")
+    start, span = in_view(page)
+    page.locator("#timeline").drag_to(page.locator("#timeline"), target_position={"x": 500, "y": 60})
+    dragged = in_view(page)
+    assert dragged[0] > start
+    page.hover("#timeline")
+    assert in_view(page) == dragged == [dragged[0], span]
+
+
+def test_keys_read_the_timeline_and_the_matrix_and_sort_tables(show):
+    page = show(*training())
+    _, whole = in_view(page)
+    page.focus("#timeline")
+    assert tip_after(page, "ArrowRight").startswith("dense0 (MatMul)")
+    assert tip_after(page, "ArrowRight").startswith("dense0: 5 kB")
+    assert tip_after(page, "+", "+", *["ArrowDown"] * 7).startswith("dense7 (MatMul)")
+    start, span = in_view(page)
+    assert (span, start > whole / 2) == (whole / 4, True)
+    assert tip_after(page, "Shift+ArrowLeft") is None
+    assert in_view(page)[0] < start
+    page.focus("#matrix")
+    assert tip_after(page, "ArrowDown", "ArrowDown").startswith("worker:1 to worker:2")
+    assert tip_after(page, "Escape") is None
+    page.press("#ops button:text-is('Op')", "Space")
+    assert first_row(page, "#ops")["Op"] == "dense/MatMul"
+
+
+def test_tab_reaches_every_picture_and_shows_where_it_is(show):
+    page = show(*training())
+    page.evaluate("""window.stops = []; addEventListener("focusin", ({ target }) =>
+        stops.push([target.id || target.localName, getComputedStyle(target).outline]))""")
+    for _ in range(60):
+        page.keyboard.press("Tab")
+    stops = page.evaluate("stops")
+    assert {"summary", "call", "timeline", "matrix", "svg", "op-filter"} <= {name for name, _ in stops}
+    assert [name for name, outline in stops if "solid" not in outline] == []
+
+
+def test_after_back_the_picker_and_the_timeline_show_the_same_call(show, tmp_path):
+    page = show(*ring(2))
+    assert in_view(page) == [0, 6000]
+    page.select_option("#call", label="dense, call 4: 8 ms")
+    (tmp_path / "other.html").write_text("<!doctype html>")
+    page.goto((tmp_path / "other.html").as_uri())
+    page.go_back()
+    assert (page.input_value("#call"), in_view(page)) == ("dense, call 4: 8 ms", [0, 8000])
+
+
+@pytest.mark.parametrize("count", [7, 64])
+def test_many_tasks_fit_the_page_with_every_label_and_figure(show, count):
+    page = show(*ring(count))
+    labels = [f"worker:{index}" for index in range(count)]
+    assert texts(page, "#matrix [scope=col]") == texts(page, "#matrix [scope=row]") == labels
+    assert texts(page, "#matrix .flow") == [f"{5 * (index + 1)} kB" for index in range(count)]
+    lefts = "all => all.map(at => at.getBoundingClientRect().x)"
+    first, *others = page.eval_on_selector_all("#matrix [scope=col]", lefts)
+    assert page.eval_on_selector_all("#matrix .flow", lefts) == [*others, first]
+    assert page.locator("#tasks tbody tr").count() == count
     assert page.locator("#timeline").bounding_box()["height"] < 900
     assert page.evaluate("document.documentElement.scrollWidth") <= 1280
-    assert page.locator("img").count() == 0
+
+
+def test_a_pair_has_its_total_and_its_largest_tensor_has_its_own_size(show):
+    report, steps = ring(2)
+    report.transfers = [
+        TransferRow(worker(0), worker(1), 9_000_000, 2, 12, "kernel", 4_000_000),
+        TransferRow(worker(1), worker(0), None, 1, 1, "loss"),
+    ]
+    page = show(report, steps)
+    page.locator("#matrix .flow").first.hover()
+    assert tip(page).splitlines()[1:] == ["12 tensors, 9 MB in all, 2 ms", "Largest: kernel, 4 MB"]
+    page.locator("#matrix .flow").last.hover()
+    assert tip(page).splitlines()[1:] == ["1 tensor, size unknown, 1 ms", "Largest: loss"]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_all_text_has_enough_contrast(show, scheme):
+    contrasts = show(*training(), color_scheme=scheme).eval_on_selector_all("body *", CONTRASTS)
+    assert "40 kB" in {text for _, text in contrasts}  # the matrix's strongest cell
+    assert [(ratio, text) for ratio, text in contrasts if ratio < 4.5] == []

@@ -1,35 +1,59 @@
 const PALETTE = ["#5b8def", "#f0a531", "#2fa882", "#d6336c", "#8e6bd8", "#22a9c2", "#a5783f", "#7c8798"];
+const MOST_METRIC_CHARTS = 24;
+const counting = (noun) => (x) => (Number.isInteger(x) ? `${noun} ${x.toLocaleString("en")}` : "");
+const AXES = { call: counting("call"), step: counting("step"), time: (x) => `${Number(x.toFixed(2))} s` };
 
-function chart(title, unit, axis, named) {
-  const series = named.map(([name, points]) => [name, points.filter(([, y]) => y !== null)])
-    .filter(([, points]) => points.length);
-  if (!series.length) return null;
-  const card = add(byId("charts"), "section", { class: "card" }), heading = add(card, "div", { class: "heading" });
-  add(heading, "h2", {}, title);
-  add(heading, "span", { class: "muted" }, unit);
-  const crowded = series.length > PALETTE.length, colour = (index) => PALETTE[crowded ? 0 : index];
-  const legend = add(heading, "span", { class: "legend" }, crowded ? `${series.length} lines; point at one` : "");
-  if (series.length > 1 && !crowded) series.forEach(([name], index) => {
+// The stretches between points that have no value.
+function unbroken(points) {
+  const stretches = [[]];
+  for (const point of points) {
+    if (point[1] === null) stretches.push([]);
+    else stretches.at(-1).push(point);
+  }
+  return stretches.filter((stretch) => stretch.length);
+}
+
+function addLegend(heading, names) {
+  if (names.length < 2) return;
+  const legend = add(heading, "span", { class: "legend" });
+  if (names.length > PALETTE.length) return legend.append(`${names.length} lines; point at one or tap it`);
+  names.forEach((name, index) => {
     const key = add(legend, "span", { style: "display: inline-block" });
-    add(key, "i", { style: `background: ${colour(index)}` });
+    add(key, "i", { style: `background: ${PALETTE[index]}` });
     key.append(name.length > 26 ? `${name.slice(0, 25)}…` : name);
   });
+}
+
+// Adds a card, and returns the function that draws it. `marks` are where values stopped being numbers.
+function chart(parent, { title, unit = "", axis, lines, marks = [] }) {
+  const series = lines.map(([name, points]) => ({ name, stretches: unbroken(points) })).filter((line) => line.stretches.length);
+  const rows = series.map(({ name, stretches }) => stretches.flat().map(([x, y]) => ({
+    x, y, text: () => `${name}\n${Number(y.toPrecision(4))}${unit && ` ${unit}`} at ${axis(x) || x}`,
+  })));
+  const placed = marks.filter((mark) => mark.x !== null), all = [...rows.flat(), ...placed];
+  if (!all.length) return () => {};
+
+  const card = add(parent, "section", { class: "card" }), heading = add(card, "div", { class: "heading" });
+  add(heading, "h2", {}, title);
+  add(heading, "span", { class: "muted" }, unit);
+  addLegend(heading, series.map((line) => line.name));
+  if (marks.length) add(heading, "span", { class: "failed small" }, `× ${marks[0].text()}${marks.length > 1 ? `, and ${marks.length - 1} more` : ""}`);
   const svg = card.appendChild(document.createElementNS("http://www.w3.org/2000/svg", "svg"));
-  const all = series.flatMap(([name, points]) => points.map(([x, y]) => ({ name, x, y })));
-  const bound = (pick, key) => all.reduce((best, point) => pick(best, point[key]), all[0][key]);
-  const x0 = bound(Math.min, "x"), x1 = Math.max(bound(Math.max, "x"), x0 + 1e-3);
-  const y0 = Math.min(0, bound(Math.min, "y")), top = Math.max(0, bound(Math.max, "y"));
-  const y1 = top > y0 ? top + (top - y0) * 0.05 : 1, LEFT = 46, HEIGHT = 170;
+  svg.setAttribute("aria-label", `${title}; the arrow keys read its values`);
+
+  const bound = (pick, key, start) => all.reduce((best, point) => pick(best, point[key] ?? best), start);
+  const x0 = bound(Math.min, "x", Infinity), x1 = bound(Math.max, "x", x0 + 1e-3);
+  const y0 = bound(Math.min, "y", 0), top = bound(Math.max, "y", 0);
+  const y1 = top > y0 ? top + (top - y0) * 0.05 : 1, LEFT = 46, HEIGHT = 170, crowded = series.length > PALETTE.length;
   const isOnePoint = x1 - x0 <= 0.01, mostTicks = isOnePoint ? 1 : Math.max(2, x1 - x0);
   let width;
-  const px = (x) => LEFT + (x - x0) / (x1 - x0) * (width - LEFT - 24);
-  const py = (y) => 6 + (y1 - y) / (y1 - y0) * (HEIGHT - 28);
+  const px = (x) => LEFT + (x - x0) / (x1 - x0) * (width - LEFT - 30);
+  const py = (y = y1) => 6 + (y1 - y) / (y1 - y0) * (HEIGHT - 28);
 
-  explain(svg, (event) => {
-    const box = svg.getBoundingClientRect();
-    const distance = (point) => Math.hypot(px(point.x) + box.left - event.clientX, py(point.y) + box.top - event.clientY);
-    const point = all.reduce((best, each) => (distance(each) < distance(best) ? each : best));
-    return `${point.name}\n${Number(point.y.toPrecision(4))} ${unit} at ${axis(point.x)}`;
+  explain(svg, {
+    rows: () => [...rows, placed],
+    itemAt: (x, y) => least(all, (point) => Math.hypot(px(point.x) - x, py(point.y) - y)),
+    boxOf: (point) => boxIn(svg, px(point.x) - 4, py(point.y) - 4, 8, 8),
   });
   return function draw() {
     width = svg.clientWidth;
@@ -40,28 +64,54 @@ function chart(title, unit, axis, named) {
       const label = Math.abs(y) >= 1e5 || (y && Math.abs(y) < 1e-3) ? y.toExponential() : y;
       add(svg, "text", { x: LEFT - 6, y: py(y) + 4, "text-anchor": "end" }, label);
     }
-    for (const x of ticks(x0, x1, Math.max(1, Math.min(width / 90, mostTicks)))) {
+    for (const x of ticks(x0, x1, Math.max(1, Math.min(width / 120, mostTicks)))) {
       add(svg, "text", { x: px(x), y: HEIGHT - 4, "text-anchor": "middle" }, axis(x));
     }
-    series.forEach(([, points], index) => add(svg, "path", {
-      d: `M${points.map(([x, y]) => `${px(x).toFixed(1)} ${py(y).toFixed(1)}`).join("L")}h0`,
-      fill: "none", stroke: colour(index), opacity: crowded ? 0.35 : 1,
+    series.forEach(({ stretches }, index) => stretches.forEach((points) => add(svg, "path", {
+      class: "line", d: `M${points.map(([x, y]) => `${px(x).toFixed(1)} ${py(y).toFixed(1)}`).join("L")}h0`,
+      fill: "none", stroke: PALETTE[crowded ? 0 : index], opacity: crowded ? 0.35 : 1,
       "stroke-width": points.length > 1 ? 1.5 : 6, "stroke-linejoin": "round", "stroke-linecap": "round",
-    }));
+    })));
+    for (const { x } of placed) {
+      add(svg, "path", { class: "not-a-number", d: `M${px(x) - 4} 2l8 8m0 -8l-8 8m4 3V${py(y0)}` });
+    }
   };
 }
 
+function metricCharts(prefersSteps) {
+  const [byTime, byStep, stops] = ["metrics", "metrics_by_step", "not_a_number"].map((key) => new Map(Object.entries(data.charts[key])));
+  const names = [...new Set([...byTime.keys(), ...byStep.keys(), ...stops.keys()])], parent = byId("metric-charts");
+  parent.replaceChildren();
+  const drawings = names.slice(0, MOST_METRIC_CHARTS).map((name) => {
+    const usesSteps = prefersSteps && byStep.get(name)?.length > 0;
+    const marks = (stops.get(name) || []).map(([second, step]) => ({
+      x: usesSteps ? step : second,
+      text: () => `NaN or inf at ${step === null ? AXES.time(second) : `${AXES.step(step)} (${AXES.time(second)})`}`,
+    }));
+    const points = (usesSteps ? byStep : byTime).get(name) || [];
+    return chart(parent, { title: name, axis: usesSteps ? AXES.step : AXES.time, lines: [[name, points]], marks });
+  });
+  if (names.length > drawings.length) add(parent, "p", { class: "card muted" }, `report.json has the other ${names.length - drawings.length}.`);
+  return drawings;
+}
+
 {
-  const seconds = (x) => `${Number(x.toFixed(2))} s`, { step_ms, metrics, cpu_cores, rss_mb } = data.charts;
+  const { step_ms, cpu_cores, rss_mb } = data.charts;
   const byTask = (points) => data.tasks.filter((task) => points[task]).map((task) => [shortName(task), points[task]]);
   const steps = data.steps.filter((name) => Object.hasOwn(step_ms, name)).slice(0, 3).map((name) => [name, step_ms[name]]);
-  const drawings = [
-    chart("Step time", "ms", (x) => (Number.isInteger(x) ? `call ${x}` : ""), steps),
-    ...Object.entries(metrics).slice(0, 24).map((metric) => chart(metric[0], "", seconds, [metric])),
-    chart("CPU", "cores", seconds, byTask(cpu_cores)),
-    chart("Memory", "MB", seconds, byTask(rss_mb)),
-  ].filter(Boolean);
-  const drawAll = () => drawings.forEach((draw) => draw());
+  const others = [
+    { title: "Step time", unit: "ms", axis: AXES.call, lines: steps },
+    { title: "CPU", unit: "cores", axis: AXES.time, lines: byTask(cpu_cores) },
+    { title: "Memory", unit: "MB", axis: AXES.time, lines: byTask(rss_mb) },
+  ].map((each) => chart(byId("charts"), each));
+  let metrics = metricCharts(true);
+  const drawAll = () => [...metrics, ...others].forEach((draw) => draw());
+  const switches = document.querySelectorAll("#metric-axis button");
+  for (const button of switches) button.onclick = () => {
+    for (const each of switches) each.setAttribute("aria-pressed", each === button);
+    metrics = metricCharts(button.value === "step");
+    drawAll();
+  };
   addEventListener("resize", drawAll);
   drawAll();
 }

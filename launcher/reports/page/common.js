@@ -29,13 +29,11 @@ function add(parent, tag, attributes = {}, text = "") {
   return parent.appendChild(child);
 }
 
-function explain(element, textAt) {
-  const tip = byId("tip");
-  element.addEventListener("pointerleave", () => { tip.hidden = true; });
-  element.addEventListener("pointermove", (event) => {
-    tip.textContent = textAt(event) || "";
-    tip.hidden = !tip.textContent;
-    tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
-    tip.style.top = `${Math.min(event.clientY + 16, innerHeight - tip.offsetHeight - 4)}px`;
-  });
+function least(items, measure) {
+  let best, smallest = Infinity;
+  for (const item of items) {
+    const value = measure(item);
+    if (value < smallest) [best, smallest] = [item, value];
+  }
+  return best;
 }
