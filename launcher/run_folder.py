@@ -55,6 +55,10 @@ class RunFolder:
     def log(self, task: str) -> Path:
         return self.path / "logs" / f"{short_name(task).replace(':', '-')}.log"
 
+    def log_parts(self, task: str) -> list[Path]:
+        """Those that exist, the latest first."""
+        return [path for path in (self.log(task), _older(self.log(task))) if path.is_file()]
+
     def files_from(self, host: str) -> Path:
         return self.path / "hosts" / host
 
@@ -121,12 +125,16 @@ class Appender:
                 )
 
     def _rotate(self) -> None:
-        older = self._path.with_name(self._path.name + ".1")
+        older = _older(self._path)
         if older.exists() and not self._rotated:
             self._rotated = True
             self._warn(f"{self._path} keeps the last {size(self._limit)} at most; earlier output is dropped")
         self._size = 0
         self._path.replace(older)
+
+
+def _older(log: Path) -> Path:
+    return log.with_name(log.name + ".1")
 
 
 def _private(path: str, flags: int) -> int:

@@ -88,7 +88,12 @@ def test_the_critical_path_of_a_tight_schedule_is_the_whole_step(schedule):
     for task in report.tasks:
         own = covered(op for op in schedule[0] if op.task == task.name)
         assert task.compute_ms == pytest.approx(own / 1000)
-        assert task.compute_ms + task.transfer_ms + task.idle_ms == pytest.approx(report.traced_step.mean_ms)
+        moving = [each for each in schedule[1] if task.name in (each.source, each.destination)]
+        ticks, computing = (
+            {at for each in some for at in range(each.start, each.end, 10)}
+            for some in (moving, (op for op in schedule[0] if op.task == task.name))
+        )
+        assert task.transfer_ms == pytest.approx(len(ticks - computing) / 100)
 
 
 @given(schedules(), st.sampled_from([-7_000_000, 30_000]))

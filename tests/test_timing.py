@@ -16,7 +16,7 @@ PLANTED_OPS = """
     def planted():
         with tf.device("/job:local/task:1"):
             sent = tf.random.uniform([512, 512], name="sent")
-            aside = tf.linalg.det(tf.random.uniform([300, 300]), name="aside")
+            aside = tf.linalg.det(sent[:300, :300], name="aside")
         with tf.device("/job:local/task:2"), tf.name_scope("slow"):
             product = tf.tile(sent, [3, 3])
             for number in range(3):
@@ -72,9 +72,8 @@ def test_a_slow_task_a_known_transfer_and_a_heavy_op_off_the_path(work, source):
         "last",
     ]
     assert path.count("sent/RandomUniform") == 2  # made, then moved
-    for task in report["tasks"]:
-        parts = task["compute_ms"] + task["transfer_ms"] + task["idle_ms"]
-        assert parts == pytest.approx(report["traced_step"]["mean_ms"], rel=1e-3)
+    assert row(report["tasks"], name=TASK(2))["compute_ms"] >= report["scopes"][0]["ms_per_step"] * 0.99
+    assert report["ops"][0]["source"] == "job0.py:11"
     assert [task["name"] for task in report["tasks"] if task["straggler"]] == [TASK(2)]
     assert kinds(run) == ["busy_task"]
     assert f"{TASK(2)} computes for" in run.stderr
@@ -282,3 +281,47 @@ def test_a_terminal_gets_a_live_line_and_the_lead_gets_a_terminal(work, no_color
     assert "terminal: True" in text
     assert re.search(r"\[bold\]step\\x1b\[31m: \d+ done, [\d.]+/s  1/1 tasks up", text)
     assert bool(re.search(r"\x1b\[[\d;]+m", text)) == (not no_color)
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "model.fit(data, verbose=0)",
+        "step = tf.function(lambda batches: model(next(batches)[0])); it = iter(data); [step(it) for _ in range(20)]",
+    ],
+)
+def test_slow_input_is_found_with_its_stage_inside_a_graph_or_outside(work, loop):
+    job = f"""
+        import time
+        import keras, tensorflow as tf
+        slow = lambda x: tf.ensure_shape(tf.numpy_function(lambda x: (time.sleep(0.1), x)[1], [x], tf.float32), [8, 4])
+        data = tf.data.Dataset.from_tensors(tf.ones([8, 4])).repeat(20).map(lambda x: (slow(x), x))
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(9, name="first"), keras.layers.Dense(4)])
+        model.compile("sgd", "mse")
+        {loop}
+    """
+    run = work.launch("cluster: {worker: 1}", job).ends()
+    report = run.report
+    assert kinds(run) == ["input_bound"]
+    assert ("stage is map" in run.stderr, report["findings"][0]["source"]) == (True, "job0.py:7")
+    assert report["steps"][0]["input_ms"] > 50
+    assert not [op for op in report["ops"] if op["type"] == "PyFunc"]
+    assert row(report["layers"], name="first")["parameter_bytes"] == 4 * (4 * 9 + 9)
+
+
+def test_functions_and_ops_of_one_name_are_told_apart(work):
+    job = """
+        import tensorflow as tf
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        def make(count):
+            reduce = lambda: tf.distribute.get_replica_context().all_reduce("SUM", tf.random.uniform([count]))
+            return tf.function(lambda: strategy.run(reduce))
+        big, small = make(2_000_000), make(10)
+        for _ in range(20):
+            big(), small()
+    """
+    run = work.launch("cluster: {worker: 2}", job).ends()
+    assert sorted(step["name"] for step in run.report["steps"]) == ["<lambda>()", "<lambda>() #2"]
+    assert [each["bytes_per_step"] for each in run.report["transfers"]] == [8_000_000] * 2
+    assert "retracing" not in kinds(run)

@@ -69,12 +69,11 @@ def render(report: Report, steps: Sequence[Breakdown], folder: RunFolder | None 
 
 def _logs(report: Report, folder: RunFolder) -> dict[str, list[str]]:
     """For each task that has a log, its relative path, and then that of its older part if it has one."""
-    logs = {}
-    for task in report.tasks:
-        if (log := folder.log(task.name)).is_file():
-            paths = filter(Path.is_file, (log, log.with_suffix(".log.1")))
-            logs[task.name] = [path.relative_to(folder.path).as_posix() for path in paths]
-    return logs
+    return {
+        task.name: [path.relative_to(folder.path).as_posix() for path in paths]
+        for task in report.tasks
+        if (paths := folder.log_parts(task.name))
+    }
 
 
 def _timeline(sample: Sample, tasks: list[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from launcher.timing.model import PARTS, Report, TaskRow, TransferRow
 
 _STATUS_STYLES = {"succeeded": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
 _MOST_STEPS, _MOST_TASKS, _MOST_OPS, _MOST_TRANSFERS = 5, 8, 3, 3
-_MOST_LAYERS, _MOST_METRICS = 5, 8
+_MOST_LAYERS, _MOST_METRICS = 4, 8
 _BAR_WIDTH = 12
 
 
@@ -52,9 +52,9 @@ def _sections(report: Report) -> Iterator[RenderableType]:
     )
     if report.attempts > 1:
         yield plain(f"{report.attempts} attempts; restarting took {duration(report.time_lost_s * 1000)}")
-        for number, attempt in list(enumerate(report.attempt_log, 1))[-_MOST_STEPS:]:
+        for place, attempt in list(enumerate(report.attempt_log, 1))[-_MOST_STEPS:]:
             how = f"{attempt.failure.task} {attempt.failure.reason}" if attempt.failure else "ran to the end"
-            yield plain(f"  attempt {number}, {duration(attempt.wall_s * 1000)}: {how}")
+            yield plain(f"  attempt {place}, {duration(attempt.wall_s * 1000)}: {how}")
     for section in (_loop, _findings, _steps, _metrics, _tasks, _layers, _ops):
         if parts := list(section(report)):
             yield from ["", *parts]

@@ -67,9 +67,10 @@ class Breakdown:
         return split.of_samples(self.samples, self._peers)
 
     @functools.cached_property
-    def gap_busy_share(self) -> float:
-        gaps_us = sum(sample.gap_us for sample in self.samples)
-        return min(1, sum(sample.gap_busy_us for sample in self.samples) / gaps_us) if gaps_us > 0 else 0
+    def gap_split(self) -> Split | None:
+        """Of the time until the next step. Eager ops, and waiting for servers and peers, are not Python."""
+        gaps = [sample.gap for sample in self.samples if sample.gap]
+        return split.of_samples(gaps, self._peers) if gaps else None
 
     @functools.cached_property
     def layers(self) -> Layers:
@@ -114,7 +115,7 @@ class Breakdown:
 
     @functools.cached_property
     def layer_rows(self) -> list[LayerRow]:
-        """The slowest first. A layer that is spread over tasks has a row for each; peers repeat the lead's."""
+        """The slowest first. A layer has a row for each of its tasks, but for the lead's peers."""
         rows = {
             (name, task): LayerRow(name, task, 0, 0, 0, size)
             for (name, task), size in self.layers.parameter_bytes().items()
@@ -128,7 +129,8 @@ class Breakdown:
             if (part := self.layers.part(op.name)) and part.way != "update" and not sources.get(part.layer):
                 sources[part.layer] = self.layers.source(op.name)
         found = [replace(row, source=sources.get(row.name)) for row in rows.values()]
-        return sorted(found, key=lambda row: -(row.forward_ms + row.backward_ms + row.update_ms))
+        found = [row for row in found if row.parameter_bytes or _whole_ms(row) >= self.split.compute / 200]
+        return sorted(found, key=_whole_ms, reverse=True)
 
     def scopes(self) -> list[ScopeRow]:
         totals = self._time_by(lambda op: (op.task, _scope(op.name)))
@@ -179,12 +181,18 @@ class Breakdown:
         """The share of a typical call for which each task keeps all the others waiting in collectives."""
         shares: dict[str, list[float]] = defaultdict(list)
         for sample in self.samples:
-            waits = grouped(sample.meetings, lambda meeting: meeting.last)
+            # Workers also meet between steps, as when they ask each other whether all have a batch.
+            parts = [sample, *([sample.gap] if sample.gap and sample.gap.meetings else [])]
+            waits = grouped((each for part in parts for each in part.meetings), lambda meeting: meeting.last)
             for task in sample.tasks:
                 # From the last but one to arrive until the last, as stretches, since collectives overlap.
                 gaps = [Op(task, "", "", *sorted(meeting.arrivals.values())[-2:]) for meeting in waits[task]]
-                shares[task].append(min(1, covered(gaps) / sample.length))
+                shares[task].append(min(1, covered(gaps) / sum(part.length for part in parts)))
         return {task: statistics.median(values) for task, values in shares.items()}
+
+    def lateness_ms(self, task: str) -> float:
+        gap = self.typical.gap
+        return self.lateness[task] * (self.traced_ms + (gap.length / 1000 if gap and gap.meetings else 0))
 
     def stragglers(self) -> list[str]:
         """Tasks that hold up a fifth of the step, by coming late or by computing longer than their peers."""
@@ -215,6 +223,10 @@ class Breakdown:
             for name, ops in grouped(sample.ops, key).items():
                 totals[name] += covered(ops) if len(ops) > 1 else ops[0].end - ops[0].start
         return totals
+
+
+def _whole_ms(row: LayerRow) -> float:
+    return row.forward_ms + row.backward_ms + row.update_ms
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> defaultdict[_Key, list[_Item]]:

@@ -32,6 +32,7 @@ class Layers:
         if len(tops) > 1:
             self._model = shared
         self._names = {scope: name for each in self.variables for scope, name in _true_names(each)}
+        self._holders = {scope for path in held for scope in path}
         self._parts: dict[str, Part | None] = {}
 
     def part(self, op_name: str) -> Part | None:
@@ -62,7 +63,9 @@ class Layers:
     def _layer(self, op_name: str) -> str:
         path, depth = scopes(op_name), len(self._model)
         scope = path[depth] if len(path) > depth and path[:depth] == self._model else "".join(path[:1])
-        return self._names.get(scope, scope)
+        # Helpers and gradients are named after an op, as if it were a scope.
+        is_op = scope in self._graph.inputs and scope not in self._holders
+        return "" if is_op else self._names.get(scope, scope)
 
 
 def _true_names(variable: Variable) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from launcher.events import CallState
 from launcher.timing.breakdown import Breakdown
 from launcher.timing.model import Loop
+from launcher.timing.split import Split
 from launcher.timing.steps import StepBook
 from launcher.timing.tally import Tally
 
@@ -33,6 +34,10 @@ class Account:
         own_us = sum(self.micros.values()) - self.micros["tracing"]
         return sum(self.micros[part] for part in parts) / own_us if own_us else 0
 
+    def shown(self, part: str) -> str:
+        """As the report's first line has it, with tracing in the whole."""
+        return f"{round(self.micros[part] / sum(self.micros.values()), 4):.0%}"
+
     def per_call_ms(self, part: str) -> float:
         return self.micros[part] / max(1, self.calls) / 1000
 
@@ -57,15 +62,17 @@ class Account:
             self.micros[part] += micros
 
     def _add_gaps(self, tally: Tally, step: Breakdown | None) -> None:
-        python_us = tally.gaps.total - tally.gaps.input
-        if tally.kind == "span":  # What the other spans took is no gap.
-            others = (each for each in _own(self.book).values() if each is not tally)
-            busy_us, part = min(python_us, sum(each.in_loop.total for each in others)), "unsplit"
-        else:
-            busy_us, part = round(python_us * (step.gap_busy_share if step else 0)), "compute"
+        rest_us = tally.gaps.total - tally.gaps.input
         self.micros["input"] += tally.gaps.input
-        self.micros[part] += busy_us
-        self.micros["between"] += python_us - busy_us
+        traced = step.gap_split._replace(input=0) if step and step.gap_split else Split(0, 0, 0, 0, 1)
+        parts = traced.times(rest_us / (sum(traced) or 1))._asdict()
+        parts["between"] = parts.pop("overhead") if sum(traced) else rest_us
+        if tally.kind == "span":  # What the other spans took is no gap.
+            others_us = sum(each.in_loop.total for each in _own(self.book).values() if each is not tally)
+            parts["unsplit"] = max(0, min(rest_us, others_us) - (rest_us - parts["between"]))
+            parts["between"] -= parts["unsplit"]
+        for part, micros in parts.items():
+            self.micros[part] += micros
 
 
 def _own(book: StepBook) -> dict[str, Tally]:

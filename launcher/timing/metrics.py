@@ -19,7 +19,7 @@ class Metric:
 
     def add(self, point: Point) -> None:
         if self.last and self.is_cut:
-            self.series.add(self.last._replace(value=None))
+            self.series.cut(self.last._replace(value=None))
         if not is_number(point.value):
             point = point._replace(value=None)
             is_new = self.is_cut or not self.last or self.last.value is not None

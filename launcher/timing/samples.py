@@ -41,8 +41,7 @@ class Sample:
     waits: list[Op] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     meetings: list[Meeting] = field(default_factory=list)
-    gap_us: int = 0  # until the next step, less the wait for input
-    gap_busy_us: int = 0  # of that, in eager ops or in work on servers
+    gap: "Sample | None" = None  # until the next step
     stages: dict[str, int] | None = None  # of tf.data, in the whole window
 
     @property

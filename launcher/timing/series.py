@@ -95,6 +95,7 @@ class Thinned:
     """What is telling in each stretch of points. The stretches double in length as they come."""
 
     def __init__(self) -> None:
+        self._earlier: list[Point] = []
         self._stretches: list[list[Point]] = []
         self._width = self._in_last = 1
 
@@ -111,8 +112,13 @@ class Thinned:
         if len(self._stretches[-1]) > _MOST_POINTS:
             self._stretches[-1] = telling(self._stretches[-1], 1)
 
+    def cut(self, point: Point) -> None:
+        """A break that no thinning can move: both sides keep their ends."""
+        self._earlier = [*self.points(), point]
+        self._stretches, self._width, self._in_last = [], 1, 1
+
     def by_time(self) -> list[tuple[float, float | None]]:
         return [(point.when, point.value) for point in self.points()]
 
     def points(self) -> list[Point]:
-        return [point for stretch in self._stretches for point in telling(stretch, 1)]
+        return self._earlier + [point for stretch in self._stretches for point in telling(stretch, 1)]

@@ -46,16 +46,15 @@ def of_samples(samples: Sequence[Sample], peers: Set[str]) -> Split:
             for each in sample.meetings
             if sample.owner in each.arrivals
         ]
+        parts: list[Sequence[Op | Transfer]] = [
+            [op for op in sample.ops if op.task not in others],
+            [op for op in waits if is_for_input(op)],
+            [each for each in sample.transfers if each.destination not in others],
+            waits + late,
+        ]
         stretches: list[Op | Transfer] = []
         before = 0
-        for at, part in enumerate(
-            (
-                [op for op in sample.ops if op.task not in others],
-                list(filter(is_for_input, waits)),
-                [each for each in sample.transfers if each.destination not in others],
-                waits + late,
-            )
-        ):
+        for at, part in enumerate(parts):
             stretches += part
             so_far = covered(stretches) if part else before
             sums[at], before = sums[at] + so_far - before, so_far

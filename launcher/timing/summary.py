@@ -63,7 +63,7 @@ def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
     steps, account = analysis.ranked(book, traced), Account(book, traced)
     report.loop = account.row(_job_seconds(attempts))
     for row in report.steps:
-        _add_input_in_graph(row, traced.get(row.name))
+        _refine(row, traced.get(row.name))
     report.notes += ledger.notes
     if end and (unfinished := sorted(map(short_name, book.unfinished))):
         report.notes.append(
@@ -90,13 +90,15 @@ def _job_seconds(attempts: list[AttemptRow]) -> float:
     return max(0.0, sum(each.wall_s for each in attempts) - others)
 
 
-def _add_input_in_graph(row: StepRow, step: Breakdown | None) -> None:
-    """Only a trace shows a `next()` that is part of the graph."""
+def _refine(row: StepRow, step: Breakdown | None) -> None:
+    """Only a trace shows a `next()` that is part of the graph, and the ops between steps."""
     if row.input_ms is None:
         return
     if not (step and step.is_whole and step.tally):
         row.input_ms = row.input_ms or None
         return
+    if row.between_ms and (gap := step.gap_split) and sum(gap) > gap.input:
+        row.between_ms = round(row.between_ms * gap.overhead / (sum(gap) - gap.input), 4)
     gaps, share = step.tally.gaps, step.split.input / sum(step.split)
     waited_ms = share * step.tally.usual.mean_ms + gaps.input / max(1, gaps.count) / 1000
     row.input_ms = round(max(row.input_ms, waited_ms), 4)

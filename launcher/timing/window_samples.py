@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from launcher.events import Graph, Interval, Op, Profile, Transfer
 from launcher.timing.op_names import as_built
-from launcher.timing.samples import Activity, Sample, is_for_input
-from launcher.timing.stretches import covered, within
+from launcher.timing.samples import Activity, Sample
+from launcher.timing.stretches import within
 
 NO_STEP = "(eager ops)"
 _CLOCK_SLACK_US = 1000
@@ -35,23 +35,26 @@ class Window:
         if ops and not self._calls and any(profile.task == self._lead for profile in self._profiles):
             self._calls = [Interval(NO_STEP, 1, min(op.start for op in ops), max(op.end for op in ops))]
             self._is_unfinished = False
-        by_start = sorted(activity.ops, key=lambda op: op.start)
-        remote = [op for op in by_start if op.task != self._lead and op.name in self._inputs_at(op.start)]
-        in_gaps = [
-            op for op in by_start if op.task not in peers and (op.task != self._lead or op.name == op.type)
-        ]
-        for_input = [op for op in activity.waits if op.task == self._lead and is_for_input(op)]
-        for_input.sort(key=lambda op: op.start)
+        remote = [op for op in activity.ops if op.task != self._lead and op.task not in peers]
+        remote = sorted(
+            (op for op in remote if op.name in self._inputs_at(op.start)), key=lambda op: op.start
+        )
         starts = [call.start for call in self._calls]
-        step_starts = [call.start for call in self._calls if call.step not in spans]
-        for samples in self._by_step().values():
+        for name, samples in self._by_step().items():
+            # A span's gap lasts until it comes again, and any other step's until the next that is no span.
+            ending = (
+                call
+                for call in self._calls
+                if (call.step == name if name in spans else call.step not in spans)
+            )
+            step_starts = [call.start for call in ending]
             for sample in samples:
                 if (following := bisect.bisect_left(step_starts, sample.end)) < len(step_starts):
-                    gap = sample.end, step_starts[following]
-                    sample.gap_us = gap[1] - gap[0] - covered(within(for_input, *gap))
-                    sample.gap_busy_us = covered(within(in_gaps, sample.start, gap[1]), *gap)
+                    gap = 0, sample.end, step_starts[following]
+                    sample.gap = Sample(sample.step, "profiler", self._lead, *gap, sample.tasks, {})
                 _await_remote_work(sample, starts, remote)
             activity.deal_out(samples)
+            activity.deal_out([sample.gap for sample in samples if sample.gap])
             yield from samples
 
     def _by_step(self) -> dict[str, list[Sample]]:

@@ -62,7 +62,7 @@ class Windows:
         if not self._open:
             if not self._ops_left or step.is_too_costly:
                 return 0
-            is_new = self._tries[step] < _TRIES_FOR_A_STEP and self._traced[step] < _CALLS_FOR_A_STEP
+            is_new = self._tries[step] < _TRIES_FOR_A_STEP and self._wants_more(step)
             is_new = is_new and self._allowance.covers(is_first)
             if not ((is_new or self._schedule.is_due()) and self._may_open()):
                 return 0
@@ -140,6 +140,12 @@ class Windows:
                 timed.graph = self._numbers[concrete]
         if timed.is_warming:
             self._profiler.expect_warm_up()
+
+    def _wants_more(self, step: Step) -> bool:
+        """One call will do for a step that takes less time than another, such as validation."""
+        if not 0 < self._traced[step] < _CALLS_FOR_A_STEP:
+            return not self._traced[step]
+        return step is max(self._traced, key=lambda each: each.calls * each.last_ns)
 
     def _may_open(self) -> bool:
         return self._allowed and self._ops_left > 0 and self._profiler.is_usable and self._channel.connected

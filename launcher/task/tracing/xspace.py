@@ -3,17 +3,20 @@
 import bisect
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.events import Op, Profile, Transfer
 from launcher.task.tracing.sampling import MAX_OPS
 from launcher.task.tracing.step_stats import op_type, task_of
+from launcher.timing.stretches import within
 
 _OP = re.compile(r"([^\s:]+):(\w+)")
 _COMPILED_FUNCTION = re.compile(r"(__inference_(\S+)_\d+):\1")
 _COMPILED = "XlaLaunch"
 _STAGE, _PIPELINE_THREAD = "Iterator::", "tf_data_"
 _NEXT_BATCH = re.compile(r"(IteratorGetNext\w*)Op::DoCompute")
+_EAGER_OP, _EAGER_KERNEL = re.compile(r"EagerLocalExecute: ([A-Z]\w*)"), "EagerKernelExecute"
 _NUMBERED = re.compile(r"(.*)/_(\d+)")
 _ASYNC_START, _ASYNC_DONE = "ExecutorState::ProcessAsync::Start", "ExecutorState::ProcessAsync::Done"
 _ALLOCATION, _NEXT_JOB = "MemoryAllocation", "ThreadpoolListener::StartRegion"
@@ -33,6 +36,7 @@ def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int)
     if "/host:CPU" in planes:
         profile.stages = _stages(planes["/host:CPU"])
         _read_plane(planes["/host:CPU"], origin_ns, task, profile)
+        profile.ops += _eager_ops(planes["/host:CPU"], origin_ns, task, profile.ops)
     profile.ops.sort(key=lambda op: op.start)
     profile.truncated = len(profile.ops) > MAX_OPS
     if profile.truncated:
@@ -92,6 +96,23 @@ def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None
             key = f"{numbered[1]}/_{int(numbered[2]) - 1}"
             start = min(end, asked.get(receive, profile.start))
             profile.receives.append(Transfer("", task, numbered[1], start, end, size, key))
+
+
+def _eager_ops(plane: Any, origin_ns: int, task: str, known: list[Op]) -> Iterator[Op]:
+    """Most of those that run in the script's own process leave no event, but their call does."""
+    names = {key: each.name for key, each in plane.event_metadata.items()}
+    kinds = {key: match[1] for key, name in names.items() if (match := _EAGER_OP.fullmatch(name))}
+    known = sorted(known, key=lambda op: op.start) if kinds else []
+    for line in plane.lines if kinds else ():
+        kind, until_ps = "", 0
+        for event in line.events:
+            if event.metadata_id in kinds:
+                kind, until_ps = kinds[event.metadata_id], event.offset_ps + event.duration_ps
+            elif event.offset_ps < until_ps and names[event.metadata_id] == _EAGER_KERNEL:
+                start = (origin_ns + line.timestamp_ns + event.offset_ps // 1000) // 1000
+                end, until_ps = start + event.duration_ps // 10**6, 0
+                if all(op.type != kind for op in within(known, start, end + 1)):
+                    yield Op(task, kind, kind, start, end)
 
 
 def _stages(plane: Any) -> dict[str, int]:

@@ -32,7 +32,7 @@ def input_bound(account: Account, traced: Mapping[str, Breakdown]) -> Iterator[F
     stage = _slow_stage(traced[name]) if name in traced else None
     yield Finding(
         "input_bound",
-        f"{share:.0%} of the loop is spent waiting for input",
+        f"{account.shown('input')} of the loop is spent waiting for input",
         f"{shorten(name)} waits {duration(waited_ms)} a step for its next batch."
         + (f" The slow tf.data stage is {stage[0]} ({stage[1]})." if stage else ""),
         _CURES.get(stage[0] if stage else "")
@@ -51,7 +51,7 @@ def between_steps(account: Account) -> Iterator[Finding]:
         lines += tally.gap_lines
     # Keras's own work after a tiny step, or between short epochs, is nothing to fix.
     (slow, slow_us), (long, long_us) = gaps.at_least(_LEAST_GAP_US), gaps.at_least(_LONG_GAP_US)
-    is_usual = slow >= account.calls / 5 and slow_us >= account.micros["between"] / 2
+    is_usual = slow > account.calls / 4 and slow_us >= account.micros["between"] / 2
     if not (is_usual or (long >= 3 and long_us >= account.micros["between"] / 2)):
         return
     line, count = max(lines.items(), key=lambda item: item[1], default=("", 0))
@@ -59,7 +59,7 @@ def between_steps(account: Account) -> Iterator[Finding]:
     name = max(account.steps, key=lambda name: account.steps[name].gaps.total)
     yield Finding(
         "between_steps",
-        f"{share:.0%} of the loop passes in Python between steps",
+        f"{account.shown('between')} of the loop passes in Python between steps",
         f"That is {duration(account.per_call_ms('between'))} a step, most of it after {shorten(name)}."
         + (f" The script was at {line} in {count:,} of {lines.total():,} looks." if is_clear else ""),
         "Log and save less often, prepare batches in tf.data or a thread, and move arithmetic into the step.",
@@ -68,7 +68,7 @@ def between_steps(account: Account) -> Iterator[Finding]:
 
 
 def _slow_stage(step: Breakdown) -> tuple[str, str] | None:
-    """Its kind, and its path. A stage waits as long as those before it, so the earliest slow one is to blame."""
+    """Its kind and path. A stage waits for those before it, so the earliest slow one is to blame."""
     stages: Counter[str] = Counter()
     for window in {id(sample.stages): sample.stages for sample in step.samples}.values():
         stages.update(window or {})

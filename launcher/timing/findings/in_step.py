@@ -79,16 +79,20 @@ def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]
     share, moved = account.share("communication"), 0
     for sample in main.samples:
         moved += sum(each.bytes or 0 for each in sample.transfers if each.source == sample.owner)
-    # Workers never arrive quite together, and a little of the waiting is the collective's own latency.
-    is_most = share >= 0.4 or (share >= 0.3 and account.share("communication", "peers") >= 0.5)
+    # Some of a collective's time is hidden behind ops, and workers never arrive quite together.
+    in_flight = max((row.ms_per_step for row in main.transfers), default=0) / main.mean_ms
+    is_most = share >= 0.4 or (
+        share >= 0.25 and max(in_flight, account.share("communication", "peers")) >= 0.5
+    )
     if main.is_warm and main.typical.meetings and is_most:
+        count = plural(len(main.typical.meetings), "collective")
         sent = f", which send {size(moved / main.calls)} from each worker" if moved else ""
         yield Finding(
             "communication_bound",
-            f"{share:.0%} of the loop is spent in collectives",
+            f"{account.shown('communication')} of the loop is spent in collectives",
             f"{shorten(main.step)} computes for {duration(main.split.compute)}, and spends another "
-            f"{duration(main.split.communication)} in {plural(len(main.typical.meetings), 'collective')}{sent}.",
-            "Do more for each exchange: a larger batch, or accumulated gradients. Fewer workers may be faster.",
+            f"{duration(main.split.communication)} in {count}{sent}.",
+            "Do more for each exchange: use a larger batch. Fewer workers may be faster.",
             _call_site(main),
         )
 
@@ -103,11 +107,11 @@ def _described(op: OpRow) -> str:
 
 def _late_task(main: Breakdown) -> Iterator[Finding]:
     for task, share in main.lateness.items():
-        if main.is_warm and share >= 0.3 and share * main.mean_ms >= 5:
+        if main.is_warm and share >= 0.3 and main.lateness_ms(task) >= 5:
             yield Finding(
                 "straggler",
                 f"{task} keeps the others waiting for {share:.0%} of the step",
-                f"It reaches the collectives {duration(share * main.mean_ms)} after its peers, and "
+                f"It reaches the collectives {duration(main.lateness_ms(task))} after its peers, and "
                 f"computes for {main.shares[task].compute:.0%} of the step.",
                 "Give it no more data or Python work than the others, and see what else runs on its host.",
                 _call_site(main),
