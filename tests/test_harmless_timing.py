@@ -20,8 +20,9 @@ def test_no_argument_and_no_malformed_message_ends_a_run(work):
             launcher.record(**{"caf\udce9": 1, "text": "high", "none": None, "huge": 10**400, "fine": 2})
         for fd in range(3, 100):
             if os.path.exists(f"/proc/self/fd/{fd}") and stat.S_ISSOCK(os.fstat(fd).st_mode):
-                os.write(fd, b'\xff\n[]\n{"kind":"runended","status":"failed","exit_code":9,"failure":null}\n')
-                os.write(fd, b'{"kind":"steps","calls":[{"name":"x","kind":"span","micros":[1,2],"states":[0]}]}\n')
+                os.write(fd, b'\xff\n[]\n{"kind":"attemptended","failure":null}\n')
+                os.write(fd, b'{"kind":"steps","calls":[')
+                os.write(fd, b'{"name":"x","kind":"span","micros":[1,2],"states":[0]}]}\n')
                 os.write(fd, b'{"kind":"started","pid":0,"forked":true}\n{"unfinished')
         with launcher.span("after"):
             print("done")
@@ -124,7 +125,7 @@ def test_a_kill_while_a_profile_is_written_leaves_no_folder(work):
             step()
     """
     (temporary := work.path / "tmp").mkdir()
-    run = work.launch(ONE, job, env={"TMPDIR": str(temporary)}).ends(137)
+    run = work.launch(ONE, job, env={"TMPDIR": str(temporary)}).ends(69)
     assert run.stdout.startswith(str(temporary))
     assert not list(temporary.glob("launch-*"))
 

@@ -229,3 +229,13 @@ def test_a_task_that_was_killed_with_steps_unsent_gets_a_note():
     recorded.has_more = True
     assert "worker:0 ended abruptly" in "".join(report_of(recorded, events.RunEnded("failed", 1, None)).notes)
     assert "abruptly" not in "".join(report_of(steps(5), events.RunEnded("failed", 1, None)).notes)
+
+
+def test_a_call_whose_collective_a_peer_did_not_record_is_left_out():
+    graph = events.Graph(1, {}, {"sum": 1000}, {}, [], {}, task=LEAD)
+    first, second = ("sum", "CollectiveReduceV2", 1, 9), ("sum", "CollectiveReduceV2", 11, 19)
+    own = profile(10, ("mm", "MatMul", 0, 1), first, ("mm", "MatMul", 10, 11), second)
+    own.intervals.append(Interval("step", 3, 10 * MS, 20 * MS, graph=1))
+    report = report_of(steps(10), steps(10, task=PEER), graph, own, profile(20, second, task=PEER))
+    assert [row.bytes_per_step for row in report.transfers] == [1000, 1000]
+    assert (kinds(report), report.loop.shares["communication"]) == (["communication_bound"], 0.8)

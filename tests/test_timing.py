@@ -288,23 +288,26 @@ def test_a_terminal_gets_a_live_line_and_the_lead_gets_a_terminal(work, no_color
     "loop",
     [
         "model.fit(data, verbose=0)",
-        "step = tf.function(lambda batches: model(next(batches)[0])); it = iter(data); [step(it) for _ in range(20)]",
+        "[step(batches) for batches in [iter(data)] * 20]",
     ],
 )
 def test_slow_input_is_found_with_its_stage_inside_a_graph_or_outside(work, loop):
     job = f"""
         import time
         import keras, tensorflow as tf
-        slow = lambda x: tf.ensure_shape(tf.numpy_function(lambda x: (time.sleep(0.1), x)[1], [x], tf.float32), [8, 4])
-        data = tf.data.Dataset.from_tensors(tf.ones([8, 4])).repeat(20).map(lambda x: (slow(x), x))
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(9, name="first"), keras.layers.Dense(4)])
+        slow = lambda x: tf.numpy_function(lambda x: (time.sleep(0.1), x)[1], [x], tf.float32)
+        data = tf.data.Dataset.from_tensors(tf.ones([8, 4])).repeat(20)
+        data = data.map(lambda x: (tf.ensure_shape(slow(x), [8, 4]), x))
+        layers = keras.layers.Dense(9, name="first"), keras.layers.Dense(4)
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        step = tf.function(lambda batches: model(next(batches)[0]))
         model.compile("sgd", "mse")
         {loop}
     """
     run = work.launch("cluster: {worker: 1}", job).ends()
     report = run.report
     assert kinds(run) == ["input_bound"]
-    assert ("stage is map" in run.stderr, report["findings"][0]["source"]) == (True, "job0.py:7")
+    assert ("stage is map" in run.stderr, report["findings"][0]["source"]) == (True, "job0.py:10")
     assert report["steps"][0]["input_ms"] > 50
     assert not [op for op in report["ops"] if op["type"] == "PyFunc"]
     assert row(report["layers"], name="first")["parameter_bytes"] == 4 * (4 * 9 + 9)

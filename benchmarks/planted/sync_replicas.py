@@ -11,7 +11,7 @@ v1.disable_eager_execution()
 config = json.loads(os.environ["TF_CONFIG"])
 cluster, index = tf.train.ClusterSpec(config["cluster"]), config["task"]["index"]
 server = tf.distribute.Server(cluster, "worker", index)
-with tf.device(v1.train.replica_device_setter(cluster=cluster, worker_device=f"/job:worker/task:{index}")):
+with v1.device(v1.train.replica_device_setter(cluster=cluster, worker_device=f"/job:worker/task:{index}")):
     weights = tf.Variable(tf.zeros([WIDTH, 64]))
     loss = tf.reduce_mean((tf.random.normal([16 * ROWS, WIDTH]) @ weights - 1) ** 2)
     optimizer = v1.train.SyncReplicasOptimizer(v1.train.GradientDescentOptimizer(0.01), 2, 2)

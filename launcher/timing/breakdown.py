@@ -33,9 +33,10 @@ class Breakdown:
     def __init__(self, samples: Sequence[Sample], tally: Tally | None, peers: Set[str]) -> None:
         """Of one step. Calls that warm up, or were cut off, count only where there are no others."""
         whole = [sample for sample in samples if not sample.truncated] or list(samples)
-        self.samples = [sample for sample in whole if sample.is_warm] or whole
+        warm = [sample for sample in whole if sample.is_warm] or whole
+        self.samples = [sample for sample in warm if not sample.lacks_tasks] or warm
         self.step, self.is_warm = samples[0].step, self.samples[0].is_warm
-        self.is_whole = self.is_warm and not self.samples[0].truncated
+        self.is_whole = self.is_warm and not (self.samples[0].truncated or self.samples[0].lacks_tasks)
         self.calls = sum(sample.calls for sample in self.samples)
         self.traced_ms = sum(sample.length for sample in self.samples) / self.calls / 1000
         self.typical = sorted(self.samples, key=lambda sample: sample.length)[(len(self.samples) - 1) // 2]
@@ -69,7 +70,7 @@ class Breakdown:
     @functools.cached_property
     def gap_split(self) -> Split | None:
         """Of the time until the next step. Eager ops, and waiting for servers and peers, are not Python."""
-        gaps = [sample.gap for sample in self.samples if sample.gap]
+        gaps = [sample.gap for sample in self.samples if sample.gap and not sample.gap.lacks_tasks]
         return split.of_samples(gaps, self._peers) if gaps else None
 
     @functools.cached_property

@@ -17,6 +17,7 @@ class Meeting(NamedTuple):
 
     name: str
     arrivals: dict[str, int]
+    is_whole: bool = True  # Not if some task's record began before its trace did, or ended after it.
 
     @property
     def last(self) -> str:
@@ -30,9 +31,11 @@ def is_collective(kind: str) -> bool:
 def collectives(ops: Iterable[Op], size_of: SizeOf) -> tuple[list[Transfer], list[Meeting]]:
     """A collective moves data only once the last task has arrived; until then the others are idle."""
     transfers, meetings = [], []
-    for ring in _groups(ops):
+    for ring, is_whole in _groups(ops):
         name, arrival = ring[0].name, max(op.start for op in ring)
-        meetings.append(Meeting(name, {op.task: op.start for op in ring}))
+        meetings.append(Meeting(name, {op.task: op.start for op in ring}, is_whole))
+        if not is_whole:
+            continue
         output = next((size for op in ring if (size := size_of(op.name, arrival)) is not None), None)
         for sender, receiver, outputs in _traffic(ring):
             size, start = None if output is None else round(outputs * output), min(arrival, receiver.end)
@@ -42,7 +45,7 @@ def collectives(ops: Iterable[Op], size_of: SizeOf) -> tuple[list[Transfer], lis
     return transfers, meetings
 
 
-def _groups(ops: Iterable[Op]) -> Iterator[list[Op]]:
+def _groups(ops: Iterable[Op]) -> Iterator[tuple[list[Op], bool]]:
     groups: dict[str, list[dict[str, Op]]] = defaultdict(list)
     for op in sorted((op for op in ops if is_collective(op.type)), key=lambda op: op.start):
         named = groups[re.sub("Bcast(Send|Recv)", "Bcast", op.name)]
@@ -54,8 +57,13 @@ def _groups(ops: Iterable[Op]) -> Iterator[list[Op]]:
             group[op.task] = op
         else:
             named.append({op.task: op})
-    for group in (group for named in groups.values() for group in named if len(group) > 1):
-        yield [group[task] for task in sorted(group, key=lambda task: (len(task), task))]
+    for named in groups.values():
+        most = max(map(len, named))
+        for group in named if most > 1 else ():
+            yield (
+                [group[task] for task in sorted(group, key=lambda task: (len(task), task))],
+                len(group) == most,
+            )
 
 
 def _traffic(ring: list[Op]) -> list[tuple[Op, Op, float]]:

@@ -71,6 +71,7 @@ class Recordings:
         ]
         session_samples.restore_lost_transfers(found)
         lead = next((task.name for task in tasks if task.lead), "")
+        servers = {task.name for task in tasks if task.run != "script"}
         for (attempt, _), profiles in self._windows.items():
-            found += Window(profiles, lead, self._graphs[attempt, lead]).samples(spans, peers)
+            found += Window(profiles, lead, self._graphs[attempt, lead]).samples(spans, peers, servers)
         return sorted(found, key=lambda sample: sample.start)

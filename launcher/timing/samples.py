@@ -36,6 +36,7 @@ class Sample:
     calls: int = 1
     last_start: int = 0  # of the last of the calls
     truncated: bool = False
+    lacks_tasks: bool = False  # Some task may have worked unseen.
     returned_early: bool = False  # then `end` is when its work ended
     ops: list[Op] = field(default_factory=list)
     waits: list[Op] = field(default_factory=list)
@@ -75,11 +76,14 @@ class Activity:
             for sample in overlapping(op.start, op.end):
                 sample.waits.append(_clipped(op, sample))
         for transfer in self.transfers:
-            for sample in overlapping(transfer.start, transfer.end)[:1]:  # Or its bytes would count twice.
+            # To one sample, or its bytes would count twice. A peer may end a collective in our next step.
+            end = transfer.start if transfer.key == "collective" else transfer.end
+            for sample in overlapping(transfer.start, end)[:1]:
                 sample.transfers.append(_clipped(transfer, sample))
         for meeting in self.meetings:
             for sample in overlapping(meeting.arrivals[meeting.last], meeting.arrivals[meeting.last]):
-                sample.meetings.append(meeting)
+                sample.meetings += [meeting] * meeting.is_whole
+                sample.lacks_tasks |= not meeting.is_whole and sample.owner in meeting.arrivals
 
 
 def is_for_input(wait: Op) -> bool:

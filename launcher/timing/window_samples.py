@@ -28,7 +28,7 @@ class Window:
         self._inputs = {name: names for profile in profiles for name, names in profile.inputs.items()}
         self._sizes = {name: size for profile in profiles for name, size in profile.sizes.items()}
 
-    def samples(self, spans: Set[str], peers: Set[str]) -> Iterator[Sample]:
+    def samples(self, spans: Set[str], peers: Set[str], servers: Set[str]) -> Iterator[Sample]:
         """`peers` are the tasks that have steps of their own."""
         ops = [op for profile in self._profiles for op in profile.ops]
         activity = Activity(ops, list(self._paired()), self._size_of)
@@ -49,6 +49,7 @@ class Window:
             )
             step_starts = [call.start for call in ending]
             for sample in samples:
+                sample.lacks_tasks = not {*peers, *servers} <= sample.tasks
                 if (following := bisect.bisect_left(step_starts, sample.end)) < len(step_starts):
                     gap = 0, sample.end, step_starts[following]
                     sample.gap = Sample(sample.step, "profiler", self._lead, *gap, sample.tasks, {})

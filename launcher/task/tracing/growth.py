@@ -1,28 +1,44 @@
-"""How much memory a profiler window has taken. Reading it out takes several times as much."""
+"""How much memory a profiler window may have taken. Reading it out takes about five times as much again."""
 
+import ctypes
 import resource
 import sys
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_ENOUGH, _TOO_MUCH = 15_000_000, 50_000_000
-_FOR_WARMING_UP = 100_000_000
+_ENOUGH, _TOO_MUCH_TO_READ, _TOO_MUCH_TO_HOLD = 15_000_000, 45_000_000, 200_000_000
+
+
+class _HeapFigures(ctypes.Structure):
+    _fields_ = [("figures", ctypes.c_size_t * 10)]
+
+
+if _mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None):
+    _mallinfo.restype = _HeapFigures
 
 
 class Growth:
-    """Of the peak, which a step's own tensors have already reached in its earlier calls."""
+    """The lesser of two bounds. The peak also grows while a step warms up, and the heap with live tensors."""
 
     def __init__(self) -> None:
-        self._before = _peak()
-
-    def expect_warm_up(self) -> None:
-        self._before = _peak() + _FOR_WARMING_UP
+        self._peak, self._heap = _peak(), _heap()
 
     def is_enough(self) -> bool:
-        return _peak() - self._before > _ENOUGH
+        return self._exceeds(_ENOUGH)
 
-    def is_too_much(self) -> bool:
-        return _peak() - self._before > _TOO_MUCH
+    def is_too_much_to_read(self) -> bool:
+        return self._exceeds(_TOO_MUCH_TO_READ)
+
+    def is_too_much_to_hold(self) -> bool:
+        return self._exceeds(_TOO_MUCH_TO_HOLD)
+
+    def _exceeds(self, size: int) -> bool:
+        return _peak() - self._peak > size and (not _mallinfo or _heap() - self._heap > size)
 
 
 def _peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+
+
+def _heap() -> int:
+    """In use, without the large blocks that are mapped by themselves: those are never the profiler's."""
+    return _mallinfo().figures[7] if _mallinfo else 0

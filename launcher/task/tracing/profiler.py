@@ -32,7 +32,7 @@ _IGNORE_ALLOCATIONS = "_ZN3tsl24DisableCPUAllocatorStatsEv"
 class Profiler:
     def __init__(self, channel: Channel, scratch: str, is_bounded: bool) -> None:
         """`scratch` is a folder's name. The agent removes that folder, also after a kill."""
-        self.is_usable = self.is_full = self.has_dropped = False
+        self.is_usable = self.has_dropped = False
         self._channel, self._scratch, self._is_bounded = channel, scratch, is_bounded
         self._lock = threading.RLock()
         self._session: Any = None
@@ -43,7 +43,7 @@ class Profiler:
         with self._lock:
             if self._session or not self.is_usable:
                 return
-            self._window, self._opened, self.is_full = window, time.monotonic(), False
+            self._window, self._opened = window, time.monotonic()
             self._folder = f"{self._scratch}/{uuid.uuid4().hex}"
             self._memory = Growth()
             session = self._new_session()
@@ -53,12 +53,11 @@ class Profiler:
             disturbance.count += 1
             self._call_native(_RECORD_ALLOCATIONS)
 
-    def expect_warm_up(self) -> None:
-        """A graph's first run takes memory of its own."""
-        if self._session:
-            self._memory.expect_warm_up()
+    @property
+    def is_full(self) -> bool:
+        return bool(self._session) and self._is_bounded and self._memory.is_enough()
 
-    def close(self, annotate: Callable[[Profile], None] | None = None) -> int:
+    def close(self, annotate: Callable[[Profile], None] | None = None, is_wanted: bool = True) -> int:
         """Send the window's profile, and return how many ops it has."""
         with self._lock:
             session, self._session = self._session, None
@@ -66,8 +65,12 @@ class Profiler:
                 return 0
             try:
                 self._call_native(_IGNORE_ALLOCATIONS)
+                if not is_wanted:
+                    return 0
                 times_ns = self._began_ns, time.time_ns()
-                data = None if self._is_bounded and self._memory.is_too_much() else self._export(session)
+                data = (
+                    None if self._is_bounded and self._memory.is_too_much_to_read() else self._export(session)
+                )
                 del session  # That stops one that was not exported, and costs nothing.
                 if data is None:
                     self.has_dropped = True
@@ -125,7 +128,6 @@ class Profiler:
     def _watch(self) -> None:
         """Eager code and tf.data record without end, and no graph tells how much."""
         if self._session:
-            self.is_full = self._is_bounded and self._memory.is_enough()
             is_overdue = time.monotonic() - self._opened > LONGEST_WINDOW_S + 1
-            if is_overdue or (self._is_bounded and self._memory.is_too_much()):
+            if is_overdue or (self._is_bounded and self._memory.is_too_much_to_hold()):
                 self.close()

@@ -1,9 +1,11 @@
 """The lead's choice of when every process profiles: around its first steps, then ever more rarely."""
 
+import contextlib
 import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.events import Interval, Profile, TraceMode
@@ -59,6 +61,14 @@ class Windows:
     def step_began(self, timed: Timed) -> int:
         """The window that this call is in, or 0."""
         step, is_first = timed.step, timed.call == 1
+        if (
+            self._open
+            and not is_first
+            and self._tries[step] < _TRIES_FOR_A_STEP
+            and self._has_only_warmed_up()
+        ):
+            # Warming up takes memory, which would count as the trace's. A large first call is not worth reading.
+            self._channel.safely(self._close, not self._profiler.is_full)
         if not self._open:
             if not self._ops_left or step.is_too_costly:
                 return 0
@@ -68,7 +78,7 @@ class Windows:
                 return 0
             self._tries[step] += not is_first
             self._channel.safely(self._begin)
-        with self._lock:
+        with self._locked():
             if self._open:
                 self._has_steps = True
                 self._under_way[timed] = time.time_ns() // 1000
@@ -80,7 +90,7 @@ class Windows:
             self._channel.safely(self._weigh, timed, concrete)
 
     def step_ended(self, timed: Timed) -> None:
-        with self._lock:
+        with self._locked():
             if timed.window != self._open or not self._channel.connected:
                 return
             self._intervals.append(interval := timed.interval())
@@ -126,7 +136,7 @@ class Windows:
             ):
                 step.is_too_costly = True
                 self._channel.note(TOO_COSTLY.format(step.name))
-            self._close()
+            self._close(is_wanted=bool(self._open and self._ended))
             self._profiler.close()
             return
         with self._lock:
@@ -138,8 +148,21 @@ class Windows:
                     self._numbers[concrete] = graphs.next_number()
                     self._undescribed.append((self._numbers[concrete], concrete, step.source))
                 timed.graph = self._numbers[concrete]
-        if timed.is_warming:
-            self._profiler.expect_warm_up()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Waiting for the thread that reads a trace is tracing too."""
+        if not self._lock.acquire(blocking=False):
+            with pace.tracing():
+                self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _has_only_warmed_up(self) -> bool:
+        with self._locked():
+            return not self._ended and all(each.is_warming for each in self._under_way)
 
     def _wants_more(self, step: Step) -> bool:
         """One call will do for a step that takes less time than another, such as validation."""
@@ -151,7 +174,7 @@ class Windows:
         return self._allowed and self._ops_left > 0 and self._profiler.is_usable and self._channel.connected
 
     def _begin(self) -> None:
-        with self._lock, pace.tracing():
+        with pace.tracing(), self._lock:
             if self._open:
                 return
             self._opened = time.monotonic()
@@ -167,23 +190,27 @@ class Windows:
             self._profiler.open(self._count)
             self._opening_s = time.monotonic() - self._opened
 
-    def _close(self) -> None:
+    def _close(self, is_wanted: bool = True) -> None:
         if not self._open:
             return
-        with self._lock, pace.tracing():
+        with pace.tracing(), self._lock:
             if not self._open:
                 return
             closing = time.monotonic()
             self._open = 0
             time.sleep(_LAST_OPS_S)
             self._tell_peers(is_open=False)
-            self._ops_left -= self._profiler.close(self._annotate) + OPS_FOR_A_CALL * len(self._intervals)
+            self._ops_left -= self._profiler.close(self._annotate, is_wanted) + OPS_FOR_A_CALL * len(
+                self._intervals
+            )
             if threading.get_ident() != self._channel.listener:
                 self._peers_ready.wait(_PEERS_TIMEOUT_S)  # Or their reading would slow our next calls.
             # Profiling slows the steps by about a tenth.
             cost_s = self._opening_s + time.monotonic() - closing + 0.1 * self._repeats_s
             self._schedule.traced(2 * cost_s)  # The others do as much work as we do.
-            self._allowance.spend(cost_s if self._ended else min(cost_s, 0.1))
+            self._allowance.spend(
+                cost_s if self._ended or any(each.call > 1 for each in self._under_way) else min(cost_s, 0.1)
+            )
 
     def _tell_peers(self, is_open: bool) -> None:
         self._peers_ready.clear()
@@ -218,8 +245,9 @@ class Windows:
         if self._open and self._lock.acquire(blocking=False):
             try:
                 longest_s = LONGEST_WINDOW_S if self._has_steps else _WITHOUT_STEPS_S
-                # A call of a known graph is left to end: its own tensors may be what takes the memory.
-                is_full = self._profiler.is_full and not any(each.graph for each in self._under_way)
+                # A first call, or one of a known graph, is left to end: the memory may be its own.
+                is_full = not any(each.graph or each.is_warming for each in self._under_way)
+                is_full = is_full and self._profiler.is_full
                 if is_full or time.monotonic() - self._opened > longest_s:
                     self._close()
             finally:

@@ -12,6 +12,8 @@ from launcher.timing.series import Histogram
 
 _LEAST_SHARE, _LEAST_CALLS = 0.3, 5
 _LEAST_INPUT_MS, _LEAST_GAP_US, _LONG_GAP_US = 2, 3000, 100_000
+_LONG_GAP_IN_FIT_US = 500_000  # Keras itself takes up to a few tenths of a second between epochs.
+_KERAS_STEPS = ("train", "validate", "predict")
 _PREFETCH = "end the pipeline with `.prefetch(tf.data.AUTOTUNE)`"
 _CURES = {
     "map": "Give `map` a `num_parallel_calls`, or `.cache()` its result. Python in it runs a call at a time.",
@@ -49,20 +51,23 @@ def between_steps(account: Account) -> Iterator[Finding]:
     for tally in account.steps.values():
         gaps |= tally.python_gaps
         lines += tally.gap_lines
-    # Keras's own work after a tiny step, or between short epochs, is nothing to fix.
-    (slow, slow_us), (long, long_us) = gaps.at_least(_LEAST_GAP_US), gaps.at_least(_LONG_GAP_US)
-    is_usual = slow > account.calls / 4 and slow_us >= account.micros["between"] / 2
-    if not (is_usual or (long >= 3 and long_us >= account.micros["between"] / 2)):
-        return
     line, count = max(lines.items(), key=lambda item: item[1], default=("", 0))
     is_clear = line and count >= max(2, lines.total() / 3)
     name = max(account.steps, key=lambda name: account.steps[name].gaps.total)
+    is_in_fit = name.partition(" #")[0] in _KERAS_STEPS and line in ("", account.steps[name].source)
+    slow, slow_us = gaps.at_least(_LEAST_GAP_US)
+    long, long_us = gaps.at_least(_LONG_GAP_IN_FIT_US if is_in_fit else _LONG_GAP_US)
+    half_us = account.micros["between"] / 2
+    if not ((slow > account.calls / 4 and slow_us >= half_us) or (long >= 3 and long_us >= half_us)):
+        return
     yield Finding(
         "between_steps",
         f"{account.shown('between')} of the loop passes in Python between steps",
         f"That is {duration(account.per_call_ms('between'))} a step, most of it after {shorten(name)}."
         + (f" The script was at {line} in {count:,} of {lines.total():,} looks." if is_clear else ""),
-        "Log and save less often, prepare batches in tf.data or a thread, and move arithmetic into the step.",
+        "That is Keras's callbacks, and its own work for each epoch. Save less often, or use longer epochs."
+        if is_in_fit
+        else "Log and save less often, prepare batches in tf.data, and move arithmetic into the step.",
         line if is_clear else account.steps[name].source or None,
     )
 

@@ -13,6 +13,8 @@ _SMALL_STEP_MS = 20
 
 def find(report: Report, account: Account, traced: Mapping[str, Breakdown], main: Breakdown) -> list[Finding]:
     """Each cause once: a finding leaves out those that would only be its consequences."""
+    if main.typical.truncated:
+        return []
     if found := [*_work_on_coordinator(report, main)]:
         return found
     found = [*_one_task(report, traced, main)] or [*_late_task(main)] or [*_busy_task(main)]
@@ -155,7 +157,7 @@ def _large_transfers(main: Breakdown) -> Iterator[Finding]:
 
 def _overhead(report: Report, main: Breakdown) -> Iterator[Finding]:
     step = next((step for step in report.steps if step.name == main.step), None)
-    is_whole = all(task.compute_ms is not None for task in report.tasks) and not main.typical.truncated
+    is_whole = all(task.compute_ms is not None for task in report.tasks) and main.is_whole
     if not (step and step.p50_ms and step.count >= 10 and main.is_warm and is_whole):
         return
     # Against the untraced median, because tracing itself adds round trips.
