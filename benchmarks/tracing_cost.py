@@ -54,11 +54,12 @@ def compare(kind: str) -> None:
         for process, cpu in zip(pair, cpus, strict=True):
             pin(process, cpu)
         time.sleep(0.2)
-    (traced_mb, traced_pace), (plain_mb, plain_pace) = (
+    (traced_mb, traced_first_s, traced_s), (plain_mb, first_s, call_s) = (
         map(float, each.stdout.read().split() if each.stdout else ()) for each in pair
     )
+    same_work_s = traced_first_s + traced_s * (SECONDS - first_s) / call_s
     verdict(f"{kind}: MB that tracing adds to {plain_mb:.0f}", traced_mb - plain_mb, at_most=300)
-    verdict(f"{kind}: time with tracing / without", plain_pace / traced_pace, at_most=1.03)
+    verdict(f"{kind}: time with tracing / without", same_work_s / SECONDS, at_most=1.03)
 
 
 with scratch():

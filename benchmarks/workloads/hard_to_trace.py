@@ -1,4 +1,7 @@
-"""hard_to_trace.py KIND SECONDS: a loop that records many ops. Prints its peak MB and its pace."""
+"""hard_to_trace.py KIND SECONDS: a loop that records many ops.
+
+It prints its peak MB, and the seconds of its first call and of a later one.
+"""
 
 import functools
 import resource
@@ -53,8 +56,11 @@ KINDS: dict[str, Callable[[], Callable[[], Any]]] = {
 call = KINDS[sys.argv[1]]()
 print(flush=True)
 sys.stdin.readline()
-began, calls = time.perf_counter(), 0
-while time.perf_counter() - began < float(sys.argv[2]):
+began = time.perf_counter()
+call()
+warmed, calls = time.perf_counter(), 0
+while not calls or time.perf_counter() - began < float(sys.argv[2]):
     call()
     calls += 1
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000, calls / (time.perf_counter() - began))
+peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+print(peak_mb, warmed - began, (time.perf_counter() - warmed) / calls)

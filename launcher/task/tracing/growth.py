@@ -5,7 +5,7 @@ import resource
 import sys
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_ENOUGH, _TOO_MUCH_TO_READ, _TOO_MUCH_TO_HOLD = 15_000_000, 45_000_000, 200_000_000
+_ENOUGH, _TOO_MUCH_TO_READ, _TOO_MUCH_TO_HOLD = 15_000_000, 45_000_000, 150_000_000
 
 
 class _HeapFigures(ctypes.Structure):
@@ -19,20 +19,23 @@ if _mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None):
 class Growth:
     """The lesser of two bounds. The peak also grows while a step warms up, and the heap with live tensors."""
 
-    def __init__(self) -> None:
-        self._peak, self._heap = _peak(), _heap()
+    def __init__(self, is_wary: bool) -> None:
+        """After a window that grew too large the peak is no bound, since that window has raised it."""
+        self._peak, self._heap, self._is_wary = _peak(), _heap(), is_wary
 
     def is_enough(self) -> bool:
         return self._exceeds(_ENOUGH)
 
     def is_too_much_to_read(self) -> bool:
-        return self._exceeds(_TOO_MUCH_TO_READ)
+        return self._exceeds(_TOO_MUCH_TO_READ) or _heap() - self._heap > _TOO_MUCH_TO_HOLD
 
     def is_too_much_to_hold(self) -> bool:
-        return self._exceeds(_TOO_MUCH_TO_HOLD)
+        return self._exceeds(_TOO_MUCH_TO_READ if self._is_wary else _TOO_MUCH_TO_HOLD)
 
     def _exceeds(self, size: int) -> bool:
-        return _peak() - self._peak > size and (not _mallinfo or _heap() - self._heap > size)
+        if _mallinfo:
+            return (self._is_wary or _peak() - self._peak > size) and _heap() - self._heap > size
+        return _peak() - self._peak > size
 
 
 def _peak() -> int:

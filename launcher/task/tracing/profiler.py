@@ -45,7 +45,7 @@ class Profiler:
                 return
             self._window, self._opened = window, time.monotonic()
             self._folder = f"{self._scratch}/{uuid.uuid4().hex}"
-            self._memory = Growth()
+            self._memory = Growth(is_wary=self.has_dropped)
             session = self._new_session()
             self._began_ns = time.time_ns()
             session.start(self._folder, {"host_tracer_level": 2, "python_tracer_level": 0})

@@ -67,8 +67,8 @@ class Windows:
             and self._tries[step] < _TRIES_FOR_A_STEP
             and self._has_only_warmed_up()
         ):
-            # Warming up takes memory, which would count as the trace's. A large first call is not worth reading.
-            self._channel.safely(self._close, not self._profiler.is_full)
+            # Warming up takes memory, which would count as the trace's. A large first call goes unread.
+            self._channel.safely(self._close, not self._profiler.is_full and self._ops < cost.MOST_OPS / 4)
         if not self._open:
             if not self._ops_left or step.is_too_costly:
                 return 0
