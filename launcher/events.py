@@ -172,6 +172,10 @@ class Interval(Struct, array_like=True):
     is_warming: bool = False
     input: int = 0  # as in Calls.inputs
 
+    @property
+    def is_warm(self) -> bool:
+        return self.call > 1 and not self.is_warming
+
 
 class Trace(Event):
     """One `Session.run`, over all tasks."""

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import lzma
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher import events
+from launcher import events, protocol
 from launcher.events import Interval, Op, Transfer
 from launcher.reports import perfetto
 from launcher.timing.ledger import Ledger
@@ -171,3 +172,10 @@ def test_a_run_from_a_later_release_is_refused(work):
         (STORED / "session" / "events.jsonl").read_text().replace('"format":1', '"format":2'),
     )
     assert "upgrade" in work.command("report", "later").ends(2).stderr
+
+
+@pytest.mark.parametrize("path", sorted(STORED.with_name("planted").glob("*.xz")), ids=lambda path: path.name)
+def test_a_stored_run_gets_the_finding_that_its_name_ends_with(path):
+    report, _ = summarise(Ledger.of(map(protocol.decode, lzma.decompress(path.read_bytes()).splitlines())))
+    truth = path.name.split(".")[1]
+    assert [finding.kind for finding in report.findings] == [truth] * (truth != "healthy")

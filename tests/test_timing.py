@@ -165,6 +165,24 @@ def test_findings(work, kind):
     assert kinds(run)[:1] == ([] if kind == "healthy" else [kind])
 
 
+def test_a_sessions_weights_are_where_tensorflow_put_them(work):
+    job = """
+    with tf.name_scope("unplaced"):
+        x = tf.ones([2, 30]) @ tf.Variable(tf.ones([30, 20]))
+    with on(1), tf.name_scope("placed"):
+        loss = tf.reduce_sum(x @ tf.Variable(tf.ones([20, 10])))
+    train = tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+    session.run(tf.compat.v1.global_variables_initializer())
+    for _ in range(3):
+        session.run(train)
+    """
+    layers = work.launch("cluster: {local: 2}", SESSION + job).ends().report["layers"]
+    held = {
+        (each["name"], each["task"], each["parameter_bytes"]) for each in layers if each["parameter_bytes"]
+    }
+    assert held == {("unplaced", TASK(0), 2400), ("placed", TASK(1), 800)}
+
+
 def test_retracing_is_found_and_a_script_may_profile_itself(work):
     job = """
         import tensorflow as tf

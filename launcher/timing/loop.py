@@ -46,7 +46,10 @@ class Account:
             return None
         parts = sorted(self.micros.items(), key=lambda part: -part[1])
         shares = {part: share for part, us in parts if (share := round(us / total_us, 4))}
-        seconds = min(job_s, total_us / 1e6)  # Threads overlap.
+        seconds, tallies = min(job_s, total_us / 1e6), self.steps.values()
+        if any(tally.thread != "main" for tally in tallies):  # Threads overlap.
+            heard_s = max(each.recent[-1][0] for each in tallies) - min(each.first_heard for each in tallies)
+            seconds = min(seconds, heard_s or seconds)
         return Loop(self.task, round(seconds, 3), round(job_s - seconds, 3), shares)
 
     def _add_calls(self, tally: Tally, step: Breakdown | None) -> None:

@@ -56,7 +56,7 @@ def of_trace(trace: Trace, graph: Graph | None, tasks: Sequence[Planned]) -> Sam
     servers = (task.name for task in tasks if task.run != "script")
     seen = _one_copy_of(frozenset({trace.task, *(op.task for op in ops), *servers}))
     sample = Sample(call.step, "session", trace.task, call.call, call.start, call.end, seen, trace.inputs)
-    sample.graph, sample.is_warm = graph, call.call > 1 and not call.is_warming
+    sample.graph, sample.is_warm = graph, call.is_warm
     sample.last_start, sample.truncated = call.start, trace.truncated
     Activity(ops, transfers, lambda name, when: None).deal_out([sample])
     return sample

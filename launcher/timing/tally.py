@@ -44,7 +44,7 @@ class Tally:
         self.growths_before = growths_before  # of any graph, in its task
         self.kind, self.thread, self.source = calls.kind, calls.thread, calls.source
         self.count = self.first_us = self.total_us = self.grew = 0
-        self.items = 0.0
+        self.items = self.first_heard = 0.0
         self.is_warm = False
         self.knows_states = False  # not in runs that were stored without them
         self.repeats = {state: Times() for state in CallState}
@@ -69,7 +69,7 @@ class Tally:
             self.repeats[state].add([calls.micros[at] for at in places], [inputs[at] for at in places])
         self.means.add(calls.micros[repeats.start :])
         if not self.count:
-            self.first_us = calls.micros[0]
+            self.first_us, self.first_heard = calls.micros[0], when
         self.is_warm = True
         self.count += len(calls.micros)
         self.total_us += sum(calls.micros)

@@ -65,15 +65,15 @@ class Window:
         for profile in self._profiles:
             stages.update(profile.stages)
         by_step: dict[str, list[Sample]] = defaultdict(list)
+        warm = {call.step for call in self._calls if call.is_warm and call.end <= cut_off}
         for call in self._calls:
-            samples, is_warm = by_step[call.step], call.call > 1 and not call.is_warming
-            if samples and call.end > cut_off:
+            samples, is_warm = by_step[call.step], call.is_warm
+            if (samples and call.end > cut_off) or (call.is_warming and call.step in warm):
                 continue
             # Overlapping calls cannot be told apart. First calls stay by themselves, since they warm up.
-            if samples and call.start < samples[-1].end and samples[-1].call > 1:
+            if samples and call.start < samples[-1].end and samples[-1].is_warm:
                 samples[-1].calls += 1
                 samples[-1].end = max(call.end, samples[-1].end)
-                samples[-1].is_warm &= is_warm
             else:
                 graph = self._main_graph(call)
                 inputs = graph.inputs if graph else self._inputs

@@ -3,6 +3,7 @@
 Needs the class `polymorphic_function.Function`, and `ConcreteFunction._call_flat`.
 """
 
+import threading
 from typing import Any
 
 from launcher.task.hooks import Function, around
@@ -36,6 +37,8 @@ def install(recorder: Recorder) -> None:
             return original(concrete, *args, **kwargs)
         name = concrete.graph.name
         with Timed(recorder, recorder.names.owned(concrete, f"{name}()", name)) as timed:
+            # A ClusterCoordinator's threads make each worker's dataset like this, which is set-up.
+            timed.is_warming |= threading.current_thread().name.startswith("WorkerClosure")
             _meet(recorder, timed, concrete)
             return original(concrete, *args, **kwargs)
 

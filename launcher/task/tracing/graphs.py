@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from launcher.events import Graph, Variable
+from launcher.events import Graph, Trace, Variable
 from launcher.task.tracing import cost, lines
 from launcher.task.tracing.step_stats import task_of
 from launcher.timing.op_names import is_gradient
@@ -50,14 +50,15 @@ def of_function(number: int, concrete: Any, own_task: str, call_site: str) -> Gr
     return described
 
 
-def of_session(number: int, ops: list[Any], own_task: str, call_site: str) -> Graph:
-    """A Session's trace has the edges and the sizes."""
+def of_session(number: int, ops: list[Any], trace: Trace, own_task: str, call_site: str) -> Graph:
+    """A Session's trace has the edges and the sizes, and where TensorFlow put what the script didn't."""
     import tensorflow as tf
 
+    placed = {op.name: op.task for op in trace.ops}
     handles = {
-        op: (op.name, tf.TensorShape(op.get_attr("shape")), op.get_attr("dtype"), op.device)
+        op: (op.name, tf.TensorShape(op.get_attr("shape")), op.get_attr("dtype"), placed[op.name])
         for op in ops
-        if op.type in _HOLDS_VARIABLE
+        if op.type in _HOLDS_VARIABLE and op.name in placed
     }
     return _Flat(ops).describe(number, handles, own_task, call_site)
 

@@ -150,12 +150,14 @@ class SessionTimer:
 
     def _send(self, timed: Timed, plan: _Plan, stats: Any, graph: Any, fetches: Any) -> None:
         began, interval = time.monotonic(), timed.interval()
+        trace = step_stats.to_trace(stats, interval, self._channel.task)
         if not plan.graph and not timed.is_warming:
             plan.graph = graphs.next_number()
             ops = list(cost.needed(_ops(graph, fetches)))
-            self._channel.send(graphs.of_session(plan.graph, ops, self._channel.task, timed.step.source))
+            self._channel.send(
+                graphs.of_session(plan.graph, ops, trace, self._channel.task, timed.step.source)
+            )
         interval.graph = plan.graph
-        trace = step_stats.to_trace(stats, interval, self._channel.task)
         self._channel.send(trace)
         self._ops_left -= len(trace.ops) + 2 * len(trace.transfers) + OPS_FOR_A_CALL
         if self._ops_left <= 0 and self._mode == "all":

@@ -8,7 +8,7 @@ from launcher.events import Interval, Op, Trace, Transfer
 from launcher.task.tracing.sampling import MAX_OPS
 from launcher.text import task_name
 
-_DEVICE = re.compile(r"/job:(\w+)/replica:\d+/task:(\d+)")
+_DEVICE = re.compile(r"/job:(\w+)(?:/replica:\d+)?/task:(\d+)")
 _OP_LABEL = re.compile(r" = (\w+)\((.*)\)$")
 _TRANSFER_LABEL = re.compile(r"\] (?:edge_\d+_)?(\S+) from (\S+) to (\S+)$")
 

@@ -103,7 +103,8 @@ class Windows:
                 is_full |= self._profiler.is_full
                 enough = self._repeats_s > _ENOUGH_S or (self._mode != "all" and is_full)
                 # An enclosing step gets to finish, but steps in threads may overlap for ever.
-                overlapping = self._mode != "all" and len(self._ended) >= 20 * _STEPS_PER_WINDOW
+                most = _STEPS_PER_WINDOW * (2 if self._repeats_s > _ENOUGH_S else 20)
+                overlapping = self._mode != "all" and len(self._ended) >= most
                 if (enough and all(each.call == 1 for each in self._under_way)) or overlapping:
                     self._channel.safely(self._close)
 
@@ -113,8 +114,9 @@ class Windows:
                 self._under_way.pop(timed, None)
 
     def finish(self) -> None:
-        self._close()
-        self._profiler.close()
+        with self._lock:  # Another thread may be closing it.
+            self._close()
+            self._profiler.close()
         if self._profiler.has_dropped and not self._traced:
             self._channel.note(_DROPPED)
 
@@ -136,8 +138,9 @@ class Windows:
             ):
                 step.is_too_costly = True
                 self._channel.note(TOO_COSTLY.format(step.name))
-            self._close(is_wanted=bool(self._open and self._ended))
-            self._profiler.close()
+            with self._locked():
+                self._close(is_wanted=bool(self._open and self._ended))
+                self._profiler.close()
             return
         with self._lock:
             if self._open and self._ops + ops > 1.5 * cost.MOST_OPS:
@@ -200,17 +203,15 @@ class Windows:
             self._open = 0
             time.sleep(_LAST_OPS_S)
             self._tell_peers(is_open=False)
-            self._ops_left -= self._profiler.close(self._annotate, is_wanted) + OPS_FOR_A_CALL * len(
-                self._intervals
-            )
+            self._ops_left -= self._profiler.close(self._annotate, is_wanted)
+            self._ops_left -= OPS_FOR_A_CALL * len(self._intervals)
             if threading.get_ident() != self._channel.listener:
                 self._peers_ready.wait(_PEERS_TIMEOUT_S)  # Or their reading would slow our next calls.
             # Profiling slows the steps by about a tenth.
             cost_s = self._opening_s + time.monotonic() - closing + 0.1 * self._repeats_s
             self._schedule.traced(2 * cost_s)  # The others do as much work as we do.
-            self._allowance.spend(
-                cost_s if self._ended or any(each.call > 1 for each in self._under_way) else min(cost_s, 0.1)
-            )
+            has_repeats = self._ended or any(each.call > 1 for each in self._under_way)
+            self._allowance.spend(cost_s if has_repeats else min(cost_s, 0.1))
 
     def _tell_peers(self, is_open: bool) -> None:
         self._peers_ready.clear()

@@ -83,8 +83,8 @@ def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]
         moved += sum(each.bytes or 0 for each in sample.transfers if each.source == sample.owner)
     # Some of a collective's time is hidden behind ops, and workers never arrive quite together.
     in_flight = max((row.ms_per_step for row in main.transfers), default=0) / main.mean_ms
-    is_most = share >= 0.4 or (
-        share >= 0.25 and max(in_flight, account.share("communication", "peers")) >= 0.5
+    is_most = share >= 0.2 and (
+        max(share, in_flight) >= 0.4 or account.share("communication", "peers") >= 0.5
     )
     if main.is_warm and main.typical.meetings and is_most:
         count = plural(len(main.typical.meetings), "collective")
