@@ -53,7 +53,7 @@ def training():
     loss = [(1, 0, 4), (3, 100, 3), (6, 300, 2), (7, 300, None), (9, 200, 2.5), (10, 300, 2)]
     loss += [(11, 400, None), (14, 600, 1.25)]
     long_name = "gradient_tape/sequential/layer1/MatMul/MatMul_1"
-    shares = {"compute": 0.6, "input": 0.25, "between": 0.148, "tracing": 0.002, "peers": 0}
+    shares = {"compute": 0.6, "input": 0.25, "between": 0.148, "communication": 0.002, "peers": 0}
     return replace(
         report,
         command=["train.py", "--data", "/a/long/path" * 8],

@@ -1,11 +1,14 @@
 """Whatever a job hands to the API or does to its process, timing neither ends it nor swells it."""
 
+import inspect
 import json
 import os
 import signal
 
 import pytest
 from harness import row, wait_for
+
+from launcher.task import hooks
 
 ONE = "cluster: {worker: 1}"
 
@@ -142,3 +145,11 @@ def test_ctrl_c_ends_a_report_that_takes_long_and_the_run_can_still_be_read(work
     assert "the report was interrupted" in run.ends().stderr
     work.command("report", run.folder).ends()
     assert json.loads((run.folder / "report.json").read_text())["status"] == "succeeded"
+
+
+def test_a_wrapped_function_shows_its_own_arguments():
+    def make(self, units, name=None):
+        return units
+
+    wrapper = hooks.wrapped(make, lambda original, *args: original(*args))
+    assert inspect.getfullargspec(wrapper) == inspect.getfullargspec(make)

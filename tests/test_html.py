@@ -147,7 +147,7 @@ def test_the_loop_leads_and_findings_follow_with_their_source(show):
         "60% computing",
         "25% waiting for input",
         "15% in Python between steps",
-        "<1% tracing",
+        "<1% communicating",
     ]
     widths = [part.bounding_box()["width"] for part in page.locator("#loop .bar i").all()]
     assert [width / sum(widths) for width in widths] == pytest.approx([0.6, 0.25, 0.148, 0.002], abs=0.002)

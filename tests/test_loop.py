@@ -123,7 +123,7 @@ def test_traced_calls_stay_out_of_the_percentiles_and_the_split_is_scaled():
     report = report_of(recorded, profile(940, ("mm", "MatMul", 0, 400)))
     assert (report.steps[0].p95_ms, report.traced_step.mean_ms, report.traced_step.traced_ms) == (29, 29, 940)
     assert (report.tasks[0].compute_ms, report.ops[0].ms_per_step) == (29, 29)
-    assert report.loop.shares["tracing"] == pytest.approx(4 * 911 / (4 * 940 + 6 * 29), abs=1e-3)
+    assert (report.loop.seconds, report.loop.tracing_s) == (0.29, 3.644)
 
 
 @given(st.tuples(*[st.floats(0.01, 100)] * 5), st.floats(0.01, 1000), st.floats(0, 1))

@@ -159,6 +159,7 @@ CASES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", CASES)
 def test_findings(work, kind):
     run = work.launch("cluster: {local: 2}", SESSION + CASES[kind]).ends()

@@ -67,9 +67,9 @@ def _loop(report: Report) -> Iterator[RenderableType]:
     if loop := report.loop:
         shares = [f"{share:.0%} {PARTS[part]}" for part, share in loop.shares.items() if share >= 0.005]
         yield plain(f"The loop took {duration(loop.seconds * 1000)}: {', '.join(shares)}.", "bold")
-        yield plain(
-            f"Set-up, first calls and the rest of the job took {duration(loop.setup_s * 1000)}.", "dim"
-        )
+        rest = f"Set-up, first calls and the rest of the job took {duration(loop.setup_s * 1000)}"
+        tracing = f", of which tracing {duration(loop.tracing_s * 1000)}" if loop.tracing_s else ""
+        yield plain(f"{rest}{tracing}.", "dim")
 
 
 def _findings(report: Report) -> Iterator[RenderableType]:

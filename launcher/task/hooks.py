@@ -65,6 +65,8 @@ def wrapped(original: Function, wrapper: Function) -> Function:
         return wrapper(original, *args, **kwargs)
 
     vars(call)["autograph_info__"] = None  # Or AutoGraph would rewrite the wrapper as the user's code.
+    with contextlib.suppress(TypeError, ValueError):  # Keras reads its own arguments' names, past no wrapper.
+        vars(call)["__signature__"] = inspect.signature(original)
     return call
 
 

@@ -25,12 +25,10 @@ class Layers:
         self.variables = self._graph.variables
         held = {path for each in self.variables if (path := scopes(each.user))}
         # The scope of a whole model says nothing, so its layers are the scopes inside it.
-        self._model: tuple[str, ...] = ()
         shared: tuple[str, ...] = ()
         while len(tops := {path[: len(shared) + 1] for path in held if len(path) > len(shared)}) == 1:
             (shared,) = tops
-        if len(tops) > 1:
-            self._model = shared
+        self._model = shared if len(tops) > 1 else shared[:-1]
         self._names = {scope: name for each in self.variables for scope, name in _true_names(each)}
         self._holders = {scope for path in held for scope in path}
         self._parts: dict[str, Part | None] = {}

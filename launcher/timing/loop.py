@@ -11,6 +11,7 @@ from launcher.timing.steps import StepBook
 from launcher.timing.tally import Tally
 
 _LEAST_REPEATS = 2
+CALLS_FOR_A_FINDING = 5
 
 
 class Account:
@@ -18,6 +19,7 @@ class Account:
         self.task, self.book = book.lead, book
         self.steps = _loop_steps(book)
         self.micros: dict[str, float] = defaultdict(float)
+        self._tracing_us: float = book.tracing_us
         self.input_us: dict[str, float] = {}  # by step
         self.calls = sum(tally.in_loop.count for tally in self.steps.values())
         for name, tally in self.steps.items():
@@ -27,16 +29,13 @@ class Account:
             self._add_calls(tally, step)
             self._add_gaps(tally, step)
             self.input_us[name] = self.micros["input"] - before
-        self.micros["tracing"] += book.tracing_us
 
     def share(self, *parts: str) -> float:
-        """Of the job's own time."""
-        own_us = sum(self.micros.values()) - self.micros["tracing"]
-        return sum(self.micros[part] for part in parts) / own_us if own_us else 0
+        return sum(self.micros[part] for part in parts) / (sum(self.micros.values()) or 1)
 
     def shown(self, part: str) -> str:
-        """As the report's first line has it, with tracing in the whole."""
-        return f"{round(self.micros[part] / sum(self.micros.values()), 4):.0%}"
+        """Rounded as in the report's first line."""
+        return f"{round(self.share(part), 4):.0%}"
 
     def per_call_ms(self, part: str) -> float:
         return self.micros[part] / max(1, self.calls) / 1000
@@ -50,18 +49,20 @@ class Account:
         if any(tally.thread != "main" for tally in tallies):  # Threads overlap.
             heard_s = max(each.recent[-1][0] for each in tallies) - min(each.first_heard for each in tallies)
             seconds = min(seconds, heard_s or seconds)
-        return Loop(self.task, round(seconds, 3), round(job_s - seconds, 3), shares)
+        tracing_s = min(job_s - seconds, self._tracing_us / 1e6)
+        return Loop(self.task, round(seconds, 3), round(job_s - seconds, 3), shares, round(tracing_s, 3))
 
     def _add_calls(self, tally: Tally, step: Breakdown | None) -> None:
         plain, traced = tally.repeats[CallState.PLAIN], tally.repeats[CallState.TRACED]
         slowed_us = max(0, traced.total - traced.count * plain.mean_ms * 1000) if tally.untraced else 0
+        self._tracing_us += slowed_us
         own_us = plain.total + traced.total - slowed_us
         if step:
             parts = step.split.times(own_us / sum(step.split))._asdict()
         else:
             waited_us = min(own_us, plain.input + traced.input)
             parts = {"input": waited_us, "unsplit": own_us - waited_us}
-        for part, micros in (*parts.items(), ("tracing", slowed_us), ("overhead", tally.rebuilds.total)):
+        for part, micros in (*parts.items(), ("overhead", tally.rebuilds.total)):
             self.micros[part] += micros
 
     def _add_gaps(self, tally: Tally, step: Breakdown | None) -> None:

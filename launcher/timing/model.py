@@ -44,8 +44,9 @@ class Loop(Struct):
 
     task: str
     seconds: float
-    setup_s: float  # the rest of the job: first calls, and what came before and after
+    setup_s: float  # the rest of the job: first calls, tracing, and what came before and after
     shares: dict[str, float]  # by the keys of PARTS, the largest first; they add up to 1
+    tracing_s: float = 0  # of `setup_s`
 
 
 PARTS = {
@@ -56,7 +57,6 @@ PARTS = {
     "between": "in Python between steps",
     "overhead": "in steps but outside their ops",
     "unsplit": "in steps that were not traced",
-    "tracing": "tracing",
 }
 
 

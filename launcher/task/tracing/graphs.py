@@ -82,7 +82,8 @@ class _Flat:
         for handle, (name, shape, dtype, device) in handles.items():
             users = self._uses(handle)
             readers = [op for op in users if op in before_update or not backward]
-            readers = [op for op in readers if not (is_gradient(op.name) or op.type.startswith(_WRITES))]
+            readers = [op for op in readers if not op.type.startswith(_WRITES)]
+            readers.sort(key=lambda op: is_gradient(op.name))
             if readers and dtype.is_floating:
                 size, task = (shape.num_elements() or 0) * dtype.size, task_of(device, "")
                 writes = [op for op in users if op.type.startswith(_WRITES) and op not in before_update]

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from launcher.text import duration, shorten
 from launcher.timing.breakdown import Breakdown
-from launcher.timing.loop import Account
+from launcher.timing.loop import CALLS_FOR_A_FINDING, Account
 from launcher.timing.model import Finding
 from launcher.timing.series import Histogram
 
-_LEAST_SHARE, _LEAST_CALLS = 0.3, 5
+_LEAST_SHARE = 0.3
 _LEAST_INPUT_MS, _LEAST_GAP_US, _LONG_GAP_US = 2, 3000, 100_000
 _LONG_GAP_IN_FIT_US = 500_000  # Keras itself takes up to a few tenths of a second between epochs.
 _KERAS_STEPS = ("train", "validate", "predict")
@@ -24,7 +24,7 @@ _CURES = {
 
 def input_bound(account: Account, traced: Mapping[str, Breakdown]) -> Iterator[Finding]:
     share = account.share("input")
-    if account.calls < _LEAST_CALLS or share < _LEAST_SHARE:
+    if account.calls < CALLS_FOR_A_FINDING or share < _LEAST_SHARE:
         return
     name = max(account.input_us, key=account.input_us.__getitem__)
     tally = account.steps[name]
@@ -45,7 +45,7 @@ def input_bound(account: Account, traced: Mapping[str, Breakdown]) -> Iterator[F
 
 def between_steps(account: Account) -> Iterator[Finding]:
     share, gaps = account.share("between"), Histogram()
-    if account.calls < _LEAST_CALLS or share < _LEAST_SHARE:
+    if account.calls < CALLS_FOR_A_FINDING or share < _LEAST_SHARE:
         return
     lines: Counter[str] = Counter()
     for tally in account.steps.values():

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from launcher.text import duration, listing, plural, short_name, shorten, size
 from launcher.timing.breakdown import Breakdown
-from launcher.timing.loop import Account
+from launcher.timing.loop import CALLS_FOR_A_FINDING, Account
 from launcher.timing.model import Finding, OpRow, Report
 
 _LARGE_BYTES = 1_000_000
@@ -86,9 +86,9 @@ def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]
     is_most = share >= 0.2 and (
         max(share, in_flight) >= 0.4 or account.share("communication", "peers") >= 0.5
     )
-    if main.is_warm and main.typical.meetings and is_most:
+    if main.is_warm and main.typical.meetings and is_most and account.calls >= CALLS_FOR_A_FINDING:
         count = plural(len(main.typical.meetings), "collective")
-        sent = f", which send {size(moved / main.calls)} from each worker" if moved else ""
+        sent = f", sending {size(moved / main.calls)} from each worker" if moved else ""
         yield Finding(
             "communication_bound",
             f"{account.shown('communication')} of the loop is spent in collectives",
