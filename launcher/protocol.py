@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import queue
+import signal
 import threading
 from typing import Literal
 
@@ -14,6 +15,8 @@ from launcher import events
 from launcher.events import AnyEvent, Message, TraceMode
 
 Stream = Literal["stdout", "stderr", "stack"]
+# How schedulers ask for a checkpoint. They go to the scripts, and the run goes on.
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Process(Struct):

@@ -35,6 +35,7 @@ PROVOCATIONS = """
         "written once": lambda: on(1, written_twice),
         "over 2 GiB": lambda: on(1, too_large),
         "tf.contrib went": lambda: tf.contrib,
+        "tf.estimator was removed": lambda: tf.estimator,
         "Session is a TensorFlow 1 name": lambda: tf.Session(),
         "AdamOptimizer is a TensorFlow 1 name": lambda: tf.train.AdamOptimizer(),
         "tf.unstack": lambda: on(1, lambda: [each for each in tf.ones([3])]),
@@ -55,7 +56,7 @@ def test_errors_in_a_coordinator(work):
     assert "The spec has: /job:local/task:0, /job:local/task:1." in run.stderr
     assert "InvalidArgumentError: Cannot assign a device" in run.report["failure"]["reason"]
     errors = json.loads(run.stdout)
-    assert len(errors) == 8
+    assert len(errors) == 9
     assert {
         words: error for words, error in errors.items() if words not in (diagnose(error, [], []) or "")
     } == {}

@@ -21,7 +21,7 @@ def test_no_argument_and_no_malformed_message_ends_a_run(work):
                 pass
         with launcher.span(None, items=4):
             launcher.record(**{"caf\udce9": 1, "text": "high", "none": None, "huge": 10**400, "fine": 2})
-        for fd in range(3, 100):
+        for fd in map(int, os.listdir("/proc/self/fd")):
             if os.path.exists(f"/proc/self/fd/{fd}") and stat.S_ISSOCK(os.fstat(fd).st_mode):
                 os.write(fd, b'\xff\n[]\n{"kind":"attemptended","failure":null}\n')
                 os.write(fd, b'{"kind":"steps","calls":[')

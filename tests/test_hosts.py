@@ -311,3 +311,21 @@ def test_scancel_of_the_sbatch_example_lets_the_job_checkpoint_through_its_serve
     assert {task["host"] for task in report["tasks"]} == {FIRST, SECOND, "localhost"}
     assert "stopped after step" in (folder / "logs" / "coordinator.log").read_text()
     wait_for(lambda: not work.processes(), 10)
+
+
+@needs_slurm
+def test_scancel_with_a_user_signal_asks_each_script_once(work):
+    job = """
+        import signal, time
+        heard = []
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+        print("running")
+        while not heard:
+            time.sleep(0.05)
+        time.sleep(1)
+        print("heard", len(heard))
+    """
+    run = work.launch(spec("slurm", "worker"), job).until("running", 2)
+    say("scancel", "--signal=USR1", say("squeue", "--noheader", "--me", "--format=%i"))
+    run.ends()
+    assert all(run.log(name).endswith("heard 1\n") for name in ("worker-0", "worker-1"))

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from launcher.agent.forking import way_to_start
-from launcher.protocol import Process, Start, Stream
+from launcher.protocol import USER_SIGNALS, Process, Start, Stream
 from launcher.task.orders import Descriptors, Orders, with_grpc_options
 
 # Not `-m`: the working directory must not shadow a module. The script's own folder is added later.
@@ -39,10 +39,10 @@ class Child:
         self.far_ends = Descriptors(far_channel.detach(), *far_ends)
 
     def signal(self, number: int) -> None:
-        """As from a terminal, the processes that the task started get it too."""
+        """As from a terminal, the processes that the task started get it too, unless it is a request."""
         if self.pid and not self.exited:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+                (os.kill if number in USER_SIGNALS else os.killpg)(self.pid, number)
 
 
 class Spawner:

@@ -28,6 +28,7 @@ from launcher.events import Exited, Message, Started
 from launcher.task.orders import STACK_SIGNAL
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_SIGNALS_APART_S = 0.2
 _REPORTED_ENV = (
     "CUDA_VISIBLE_DEVICES",
     "OMP_NUM_THREADS",
@@ -88,6 +89,7 @@ class Agent:
         self._order_lines = protocol.Lines()
         self._heard = time.monotonic()
         self._running = True
+        self._signalled: dict[int, float] = {}
         self._stage: Stage | None = None
         self._input = InputRelay(send)
 
@@ -100,7 +102,7 @@ class Agent:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         self._selector.register(self._signals, selectors.EVENT_READ, self._read_signals)
         self._selector.register(0, selectors.EVENT_READ, self._read_orders)
-        self._selector.register(warden_alive, selectors.EVENT_READ, self._stop)
+        self._selector.register(warden_alive, selectors.EVENT_READ, lambda: self._hear_warden(warden_alive))
 
     def serve(self, patience_s: float) -> None:
         self._send(hello())
@@ -120,10 +122,10 @@ class Agent:
             self._stop()
         for line in self._order_lines.feed(chunk):
             order = protocol.decode(line)
+            if order.task and order.task not in self._relays and not isinstance(order, protocol.Probe):
+                continue  # For a task that was refused.
             try:
                 self._obey(order)
-            except KeyError:
-                pass  # For a task that was refused.
             except (LaunchError, OSError) as error:
                 self._send(protocol.Refused(str(error), task=order.task))
         self._heard = time.monotonic()
@@ -243,12 +245,29 @@ class Agent:
         for relay in self._relays[child.process.task].values():
             relay.drain()
 
+    def _hear_warden(self, pipe: int) -> None:
+        if not (numbers := os.read(pipe, 4096)):
+            self._stop()
+        for number in set(numbers):
+            if number == signal.SIGTERM:
+                self._send(protocol.Signalled(number, direct=False))
+            else:
+                _in_background(self._pass_on, number)
+
+    def _pass_on(self, number: int) -> None:
+        """Unless the scheduler has signalled every process, and so the scripts too."""
+        time.sleep(_SIGNALS_APART_S)
+        if time.monotonic() - self._signalled.get(number, float("-inf")) > 3 * _SIGNALS_APART_S:
+            for child in self._children.values():
+                if child.process.args is not None:
+                    child.signal(number)
+
     def _read_signals(self) -> None:
         for number in set(os.read(self._signals, 4096)):
             if number in warden.STOP_SIGNALS:
                 self._send(protocol.Signalled(number, direct=True))
-            elif number == warden.RELAYED_SIGTERM:
-                self._send(protocol.Signalled(signal.SIGTERM.value, direct=False))
+            elif number in protocol.USER_SIGNALS:
+                self._signalled[number] = time.monotonic()
         with contextlib.suppress(ChildProcessError):
             while (status := os.wait4(-1, os.WNOHANG))[0]:
                 self._reaped(*status)

@@ -16,22 +16,24 @@ from typing import NoReturn
 
 import psutil
 
+from launcher.protocol import USER_SIGNALS
+
 _PR_SET_CHILD_SUBREAPER = 36
 # What Ctrl-C, a lost terminal or Slurm sends. The agent passes these on; the warden outlasts them.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-RELAYED_SIGTERM = signal.SIGUSR1
 
 
 def split(scratch: str) -> int:
-    """Returns in the inner process only, with a descriptor that ends when the warden does."""
+    """Returns in the inner process only, with a pipe that has the warden's signals and ends with it."""
     _adopt_orphans()
-    for number in (*STOP_SIGNALS, RELAYED_SIGTERM):
+    for number in (*STOP_SIGNALS, *USER_SIGNALS):
         signal.signal(number, lambda *_: None)
     warden_alive, warden_end = os.pipe()
     agent_alive, agent_end = os.pipe()
-    if agent := os.fork():
+    if os.fork():
         # With cgroups, Slurm signals only the process that it started.
-        signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, RELAYED_SIGTERM))
+        for number in (signal.SIGTERM, *USER_SIGNALS):
+            signal.signal(number, lambda number, _: os.write(warden_end, bytes([number])))
         os.close(agent_end)
         _keep_watch(agent_alive, scratch)
     os.close(warden_end)

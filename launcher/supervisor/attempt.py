@@ -16,7 +16,7 @@ from launcher.supervisor.links import Link
 from launcher.supervisor.loop import Loop
 from launcher.supervisor.roster import Member, Roster
 from launcher.supervisor.starting import Starter
-from launcher.text import signal_name
+from launcher.text import listing, signal_name
 
 _SETTLE_S = 0.3  # for other failures to arrive, so that the first is known
 _SETTLE_CONSEQUENCE_S = 2
@@ -82,11 +82,21 @@ class Attempt:
         elif self._fault and has_run:
             self._stop_after(self._fault)
         elif has_run:
+            self._warn_of_unfinished()
             self._end(self._working(), signal.SIGTERM, min(_SHORT_GRACE_S, context.spec.grace_period))
         if not (self._fault and self._fault.lost):
             loop.windows.close()
             loop.run_until(lambda: loop.windows.is_settled or context.hurry, _SHORT_GRACE_S)
         self._stop_the_rest(has_run)
+
+    def _warn_of_unfinished(self) -> None:
+        jobs = self._context.spec.cluster
+        tasks = [member.task for member in self._working()]
+        if names := [task.name for task in tasks if task.job != "ps" and jobs[task.job].wait is None]:
+            self._context.notice(
+                f"warning: the job has ended, so {listing(names, 4)} will be stopped unfinished. "
+                "To let a job finish, give it `wait: true` in the spec."
+            )
 
     def _find_cause(self) -> None:
         loop = self._loop
@@ -196,7 +206,7 @@ class Attempt:
 
     def _may_restart(self, fault: Fault) -> bool:
         # After a loss, a host may need a while to come back or to free its ports.
-        is_passing = fault.lost or (self._number > 0 and not self._has_run)
+        is_passing = fault.lost or (self._number > 0 and not self._has_run and not fault.is_scripts_own)
         return (
             is_passing and self._number < self._context.spec.restarts and bool(self._context.request.script)
         )

@@ -23,6 +23,7 @@ class Fault:
     consequence: bool = False
     traceback: str = ""
     diagnosis: str | None = None
+    is_scripts_own: bool = False  # it would only happen again
 
 
 def cause(faults: Iterable[Fault]) -> Fault:
@@ -37,6 +38,7 @@ def of_exception(raised: Raised) -> Fault:
         raised.code,
         consequence=raised.from_peer,
         traceback=raised.traceback,
+        is_scripts_own=not raised.from_peer,
     )
 
 
@@ -45,7 +47,9 @@ def of_exit(exited: Exited, is_script: bool, last_lines: str) -> Fault | None:
         return Fault(exited.task, "ended because its output was closed", exited.time, 128 + signal.SIGPIPE)
     if is_script and exited.code >= 0:
         reason = f"exited with code {exited.code}"
-        return Fault(exited.task, reason, exited.time, exited.code) if exited.code else None
+        return (
+            Fault(exited.task, reason, exited.time, exited.code, is_scripts_own=True) if exited.code else None
+        )
     how = f"killed by {signal_name(-exited.code)}" if exited.code < 0 else f"exited with code {exited.code}"
     # TensorFlow's coordination service aborts the survivors when it loses a task.
     told_to = exited.code == -signal.SIGABRT and "oordination service" in last_lines

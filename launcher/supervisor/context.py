@@ -93,5 +93,8 @@ class Context:
         self.signal = self.signal or number
         self.wake()
 
+    def pass_on(self, number: int, _frame: object = None) -> None:
+        self.inbox.put((None, protocol.Signal(number)))
+
     def wake(self) -> None:
         self.inbox.put((None, Message()))

@@ -43,13 +43,19 @@ TABLE = {
         "Each element of a TensorArray is written once, and by default read once. To overwrite values, keep "
         "them in a variable, or carry a tensor through tf.while_loop, as jobs/array_arithmetic.py does."
     ),
-    r"(?:larger than|exceeds the) 2GB|maximum protobuf size|Check failed: serializer_\(msg_\)": (
+    r"(?:larger than|exceeds the) 2GB|maximum protobuf size|Check failed: serializer_\(msg_\)"
+    r"|Cannot parse tensor from proto": (
         "No tensor over 2 GiB can be fed, fetched, stored in a graph or sent between tasks. "
         "Split it with tf.split, or make it on the task that uses it."
     ),
     r"has no attribute 'contrib'|No module named 'tensorflow\.contrib'|cannot import name 'contrib'": (
         "tf.contrib went with TensorFlow 1, and tf.compat.v1 does not have it. For its RNN cells and "
         "seq2seq, use tf.keras.layers or launcher.recurrent."
+    ),
+    r"has no attribute 'estimator'|No module named 'tensorflow(?:\.python\.|[._])estimator'"
+    r"|cannot import name 'estimator' from 'tensorflow": (
+        "tf.estimator was removed in TensorFlow 2.16, and tf.compat.v1 does not have it. Port the model to "
+        "Keras, whose fit runs on several workers with `data_parallel: true`."
     ),
     rf"module 'tensorflow[\w.]*' has no attribute '({_TF1_NAMES})'": (
         "{0} is a TensorFlow 1 name. Begin the script with `import tensorflow.compat.v1 as tf` and "
@@ -62,8 +68,8 @@ TABLE = {
     r"BrokenPipeError": "Whatever read the job's output, such as `head`, closed it early.",
     r"No space left on device": "A disk is full. Free some space, or move the run with --out DIR.",
     r"killed by SIGKILL": (
-        "If nobody killed it, the system ran out of memory (see `dmesg`): use fewer tasks on this host, "
-        "or smaller tensors."
+        "A person, a scheduler or the kernel killed it. If `dmesg` shows that memory ran out, use fewer "
+        "tasks on this host, or smaller tensors."
     ),
 }
 # A traceback's source lines, and the earlier errors that TensorFlow appends to each new one.

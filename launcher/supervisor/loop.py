@@ -14,6 +14,7 @@ from launcher.supervisor.links import Closed, Link
 from launcher.supervisor.relays import Board, WindowRelay
 from launcher.supervisor.roster import Member, Roster
 from launcher.supervisor.stalls import StallWatch
+from launcher.text import signal_name
 
 _TICK_S = 0.5
 _SUSPENDED_AFTER_S = 3
@@ -70,6 +71,15 @@ class Loop:
             self._from_task(member, message)
         elif link:
             self._from_agent(link, message)
+        elif isinstance(message, protocol.Signal):
+            self._pass_on(message.number)
+
+    def _pass_on(self, number: int) -> None:
+        if self.phase != "running":  # A script that has no handler yet would die of it.
+            self.context.console.warn(f"{signal_name(number)} was not passed on: the job is not running")
+            return
+        for member in self.roster.where(lambda member: member.is_working):
+            member.tell(protocol.Signal(number))
 
     def _from_agent(self, link: Link, message: Message) -> None:
         match message:

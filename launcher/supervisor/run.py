@@ -12,6 +12,7 @@ import launcher
 from launcher import plan
 from launcher.errors import LaunchError
 from launcher.events import FORMAT, AttemptEnded, Failure, RunBegan, RunEnded, Status
+from launcher.protocol import USER_SIGNALS
 from launcher.spec import resolved
 from launcher.spec.address import LOCALHOST
 from launcher.supervisor.attempt import Attempt, Outcome
@@ -31,6 +32,8 @@ def run_in_foreground(request: Request) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
             signal.signal(number, context.on_signal)
+    for number in USER_SIGNALS:
+        signal.signal(number, context.pass_on)
     # The report's libraries load while the tasks import TensorFlow.
     threading.Thread(target=importlib.import_module, args=["launcher.reports"], daemon=True).start()
     return run(context).exit_code

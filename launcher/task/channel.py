@@ -29,12 +29,12 @@ class Channel:
         self.on_tick: list[Callable[[], None]] = []
         self.listener = 0  # its thread
         self._noted: set[str] = set()
-        self._fd = fd
+        self._fd, self._socket = fd, os.fstat(fd)
         self._sending = threading.RLock()
         os.register_at_fork(after_in_child=self._disconnect)
 
     def send(self, message: Message) -> None:
-        if self.connected:
+        if self._is_still_ours():
             message.task = self.task
             data = b"\n" + encode(message)  # Ends whatever else the script wrote here.
             # A signal handler that raised half-way through a line would garble all that follows.
@@ -59,7 +59,10 @@ class Channel:
         incoming.register(self._fd, select.POLLIN)
         next_tick = 0.0
         while True:
-            if incoming.poll(_TICK_S * 1000):
+            is_readable = incoming.poll(_TICK_S * 1000)
+            if not self._is_still_ours():
+                return
+            if is_readable:
                 chunk = b""
                 with contextlib.suppress(OSError):
                     chunk = os.read(self._fd, 4096)
@@ -82,8 +85,16 @@ class Channel:
             self.send(Notice(encodable(f"some timing data was lost: {error!r} in {where.name}")))
             return None
 
+    def _is_still_ours(self) -> bool:
+        """A script may close our descriptor, and its next file may get that number."""
+        try:
+            self.connected = self.connected and os.path.samestat(os.fstat(self._fd), self._socket)
+        except OSError:
+            self.connected = False
+        return self.connected
+
     def _disconnect(self) -> None:
         """A process that the script forks is not the task."""
-        if self.connected:
+        if self._is_still_ours():
             self.connected = False
             os.close(self._fd)

@@ -33,7 +33,13 @@ from launcher.text import encodable, headline
 
 _OUR_FOLDER = str(Path(__file__).parent)
 _PEER_ERRORS = {"AbortedError", "CancelledError", "DeadlineExceededError", "UnavailableError"}
-_PEER_WORDS = ("Collective ops is aborted", "oordination service", "GRPC error information", "Socket closed")
+_PEER_WORDS = (
+    "Collective ops is aborted",
+    "mismatch in the collective",
+    "oordination service",
+    "GRPC error information",
+    "Socket closed",
+)
 
 
 def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> None:
@@ -58,7 +64,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             channel.send(Lingering())
-            go.wait()
+            if channel.connected:
+                go.wait()
             membership.finish_leaving()
 
     @hooks.around(os, "_exit")
@@ -149,12 +156,22 @@ def _report(error: BaseException, code: int, channel: Channel) -> None:
     text = "".join(traceback.format_exception(error))
     if sys.excepthook is not sys.__excepthook__ or not channel.connected:
         sys.excepthook(type(error), error, error.__traceback__)
-    name = type(error).__name__
-    message = headline(str(error))
-    is_tensorflows = type(error).__module__.startswith("tensorflow")
-    from_peer = is_tensorflows and (name in _PEER_ERRORS or any(word in text for word in _PEER_WORDS))
+    # A collective in a `finally` fails because of the error before it, and that one is the cause.
+    if _is_from_peer(error, text) and "mismatch in the collective" in text:
+        earlier: BaseException | None = error
+        while earlier and _is_from_peer(earlier, text):
+            earlier = earlier.__context__
+        if earlier:  # TensorFlow leaves it out of the traceback.
+            _hide_our_frames(error := earlier)
+            text = "".join(traceback.format_exception(error))
+    name, message, from_peer = type(error).__name__, headline(str(error)), _is_from_peer(error, text)
     summary = f"raised {name}: {message}" if message else f"raised {name}"
     channel.send(Raised(code, encodable(summary[:300]), encodable(text[-200_000:]), from_peer))
+
+
+def _is_from_peer(error: BaseException, text: str) -> bool:
+    is_known = type(error).__name__ in _PEER_ERRORS or any(word in text for word in _PEER_WORDS)
+    return type(error).__module__.startswith("tensorflow") and is_known
 
 
 def _hide_our_frames(error: BaseException) -> None:

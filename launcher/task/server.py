@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from launcher import listeners
-from launcher.protocol import Process, Serving, Start
+from launcher.protocol import USER_SIGNALS, Process, Serving, Start
 from launcher.task import hooks
 from launcher.task.channel import Channel
 from launcher.task.tracing.profiler import Profiler
@@ -33,6 +33,8 @@ def run(order: Start, process: Process, channel: Channel) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text(f"{process.job}:{process.index}")  # What `top` shows.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in USER_SIGNALS:  # A scheduler may send these to every process.
+        signal.signal(number, signal.SIG_IGN)
     if order.outlast_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _server = start(order.cluster, process.job, process.index, order.closed)

@@ -1,5 +1,6 @@
 """The first code in a task's interpreter. It becomes one task, or imports TensorFlow and forks several."""
 
+import fcntl
 import gc
 import os
 import resource
@@ -13,6 +14,8 @@ from launcher.protocol import encode, write_all
 from launcher.task import script, server
 from launcher.task.channel import Channel
 from launcher.task.orders import Orders
+
+_HIGHEST_FD = 1 << 16
 
 
 def main() -> None:
@@ -67,19 +70,20 @@ def _become(orders: Orders, index: int) -> None:
     if not process.lead:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
+    # Out of the reach of a script that closes every descriptor up to 1024, or up to its limit.
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    least = min(limit - 8, orders.open_files if 1024 < orders.open_files <= _HIGHEST_FD else 1024)
+    channel_fd, stack_fd = (fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, least) for fd in (own.channel, own.stack))
     for descriptors in orders.descriptors:
         for fd in descriptors:
-            if fd in (own.channel, own.stack):
-                os.set_inheritable(fd, False)
-            else:
-                os.close(fd)
+            os.close(fd)
     os.environ.update(process.own_env)
     if process.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, process.cpus)  # No other thread has started yet.
-    channel = Channel(own.channel, process.task)
+    channel = Channel(channel_fd, process.task)
     if process.args is None:
         server.run(orders.start, process, channel)
     else:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (orders.open_files, most))
-        script.run(orders, process, channel, own.stack)
+        script.run(orders, process, channel, stack_fd)

@@ -22,6 +22,8 @@ class Board:
 
     def _ask(self, post: Post, timeout: float | None) -> str | None:
         self._channel.send(post)
+        if not self._channel.connected:
+            return None
         with self._changed:
             self._changed.wait_for(lambda: post.key in self._answers, timeout)
             return self._answers.pop(post.key, None)
