@@ -105,7 +105,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             membership.install()
         for loss, hook in optional.items():
             hooks.install_optional(channel, loss, hook)
-        windows.allow()
+        windows.allow(membership.role.has_peers)
         go.wait()
 
     imports.after("tensorflow", with_tensorflow)

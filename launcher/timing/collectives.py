@@ -57,9 +57,10 @@ def _groups(ops: Iterable[Op]) -> Iterator[tuple[list[Op], bool]]:
             group[op.task] = op
         else:
             named.append({op.task: op})
+    is_shared = any(len(group) > 1 for named in groups.values() for group in named)
     for named in groups.values():
-        most = max(map(len, named))
-        for group in named if most > 1 else ():
+        most = max(2, *map(len, named))
+        for group in named if is_shared else ():
             yield (
                 [group[task] for task in sorted(group, key=lambda task: (len(task), task))],
                 len(group) == most,

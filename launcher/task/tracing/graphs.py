@@ -40,7 +40,11 @@ def of_function(number: int, concrete: Any, own_task: str, call_site: str) -> Gr
     for op in graph.get_operations():
         described.inputs[op.name] = [each.op.name for each in op.inputs] + [c.name for c in op.control_inputs]
     sizes: dict[str, set[int | None]] = defaultdict(set)
-    for op in flat.inputs:
+    # Shapes are slow to look up, and matter only for what may cross between tasks.
+    is_placed = any(op.device for op in flat.inputs) or any(
+        each.task != own_task for each in described.variables
+    )
+    for op in (op for op in flat.inputs if is_placed or op.type.startswith("Collective")):
         output = op.outputs[0] if len(op.outputs) == 1 else None
         if output is not None and output.dtype.is_numeric:
             count = output.shape.num_elements()

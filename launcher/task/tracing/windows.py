@@ -32,6 +32,7 @@ class Windows:
         self._schedule, self._allowance = Schedule(mode), Allowance()
         self._ops_left = OP_BUDGET[mode] * is_lead
         self._allowed = False
+        self._least_calls = 1
         self._lock = threading.RLock()
         self._peers_ready = threading.Event()
         self._count = 0
@@ -44,8 +45,9 @@ class Windows:
         channel.handlers[WindowReady] = self._hear
         channel.on_tick.append(self._close_if_overdue)
 
-    def allow(self) -> None:
-        self._allowed = True
+    def allow(self, has_peers: bool) -> None:
+        """Peers are part of the way through a step when a window opens, so only its second call is whole."""
+        self._allowed, self._least_calls = True, 1 + has_peers
 
     def session_used(self) -> None:
         """Sessions trace themselves, in more detail."""
@@ -100,7 +102,7 @@ class Windows:
                 self._repeats_s += (interval.end - interval.start) / 1e6
             if timed.call > 1:
                 is_full = self._ops > cost.MOST_OPS / 2 or len(self._ended) >= _STEPS_PER_WINDOW
-                is_full |= self._profiler.is_full
+                is_full = (is_full or self._profiler.is_full) and len(self._ended) >= self._least_calls
                 enough = self._repeats_s > _ENOUGH_S or (self._mode != "all" and is_full)
                 # An enclosing step gets to finish, but steps in threads may overlap for ever.
                 most = _STEPS_PER_WINDOW * (2 if self._repeats_s > _ENOUGH_S else 20)
@@ -117,7 +119,7 @@ class Windows:
         with self._lock:  # Another thread may be closing it.
             self._close()
             self._profiler.close()
-        if self._profiler.has_dropped and not self._traced:
+        if self._count and self._profiler.has_dropped and not self._traced:
             self._channel.note(_DROPPED)
 
     def _weigh(self, timed: Timed, concrete: Any) -> None:
@@ -143,7 +145,7 @@ class Windows:
                 self._profiler.close()
             return
         with self._lock:
-            if self._open and self._ops + ops > 1.5 * cost.MOST_OPS:
+            if self._open and self._ops + ops > 2 * cost.MOST_OPS:
                 self._close()
             elif self._open:
                 self._ops += ops
@@ -248,7 +250,7 @@ class Windows:
                 longest_s = LONGEST_WINDOW_S if self._has_steps else _WITHOUT_STEPS_S
                 # A first call, or one of a known graph, is left to end: the memory may be its own.
                 is_full = not any(each.graph or each.is_warming for each in self._under_way)
-                is_full = is_full and self._profiler.is_full
+                is_full = is_full and not 0 < len(self._ended) < self._least_calls and self._profiler.is_full
                 if is_full or time.monotonic() - self._opened > longest_s:
                     self._close()
             finally:

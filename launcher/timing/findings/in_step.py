@@ -66,12 +66,12 @@ def _work_on_coordinator(report: Report, main: Breakdown) -> Iterator[Finding]:
         "backward pass": "use `tf.gradients` in the tf.function, since GradientTape keeps no devices",
         "optimiser": "give each task an optimiser of its own, built and applied inside its `tf.device`",
     }
+    holds = f"holds {size(weights)} of their weights and " if weights else ""
     parts = [part for part, is_left in left.items() if is_left]
     yield Finding(
         "work_on_coordinator",
         f"The layers run on servers, but {owner} has their {' and '.join(', '.join(parts).rsplit(', ', 1))}",
-        f"It holds {size(weights)} of their weights and computes for {share:.0%} of the step; "
-        f"{size(moved)} go to and from it every step.",
+        f"It {holds}computes for {share:.0%} of the step; {size(moved)} go to and from it every step.",
         f"To move them: {'; '.join(cures[part] for part in parts)}.",
         _call_site(main),
     )
