@@ -239,3 +239,12 @@ def test_a_call_whose_collective_a_peer_did_not_record_is_left_out():
     report = report_of(steps(10), steps(10, task=PEER), graph, own, profile(20, second, task=PEER))
     assert [row.bytes_per_step for row in report.transfers] == [1000, 1000]
     assert (kinds(report), report.loop.shares["communication"]) == (["communication_bound"], 0.8)
+
+
+def test_bytes_are_withheld_where_one_collective_has_no_fixed_size():
+    graph = events.Graph(1, {}, {"small": 32}, {}, [], {}, task=LEAD)
+    ops = ("mm", "MatMul", 0, 1), ("small", "CollectiveReduceV2", 1, 2), ("large", "CollectiveReduceV2", 2, 9)
+    report = report_of(
+        steps(10), steps(10, task=PEER), graph, profile(10, *ops), profile(10, *ops, task=PEER)
+    )
+    assert [(row.bytes_per_step, row.largest_bytes) for row in report.transfers] == [(None, None)] * 2

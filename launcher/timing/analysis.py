@@ -84,7 +84,7 @@ def _limits(report: Report, main: Breakdown) -> Iterator[str]:
     if unseen := [short_name(task.name) for task in report.tasks if task.compute_ms is None]:
         yield f"No op times for {listing(unseen)}: not part of the traced step, or not profiled."
     if any(each.bytes is None for sample in main.samples for each in sample.transfers):
-        yield "The profiler has no size for some transfers (tiny or eager ones); bytes leave them out."
+        yield "The profiler has no size for some transfers (tiny, eager or of varying shape)."
     if main.path.inferred:
         yield "In loops and eager code, the critical path follows the order of events, not the graph."
     if main.typical.calls > 1:

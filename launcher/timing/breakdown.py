@@ -155,9 +155,15 @@ class Breakdown:
             calls = min(map(self._calls_seen, pair))
             sizes = [each.bytes for each in transfers if each.bytes is not None]
             largest = max(transfers, key=lambda each: (each.bytes or 0, each.end - each.start))
-            size = round(sum(sizes) / calls) if sizes else None
+            # What else has no size is tiny, but a collective may hold every gradient.
+            is_known = sizes and not any(
+                each.key == "collective" and each.bytes is None for each in transfers
+            )
+            size = round(sum(sizes) / calls) if is_known else None
             per_step = round(micros[pair] * self.scale / calls / 1000, 4), round(len(transfers) / calls, 2)
-            rows.append(TransferRow(*pair, size, *per_step, largest.tensor, largest.bytes))
+            rows.append(
+                TransferRow(*pair, size, *per_step, largest.tensor, largest.bytes if is_known else None)
+            )
         return sorted(rows, key=lambda row: (-(row.bytes_per_step or 0), -row.ms_per_step))
 
     @functools.cached_property

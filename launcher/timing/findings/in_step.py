@@ -78,9 +78,8 @@ def _work_on_coordinator(report: Report, main: Breakdown) -> Iterator[Finding]:
 
 
 def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]:
-    share, moved = account.share("communication"), 0
-    for sample in main.samples:
-        moved += sum(each.bytes or 0 for each in sample.transfers if each.source == sample.owner)
+    share = account.share("communication")
+    moved = sum(row.bytes_per_step or 0 for row in main.transfers if row.source == main.typical.owner)
     # Some of a collective's time is hidden behind ops, and workers never arrive quite together.
     in_flight = max((row.ms_per_step for row in main.transfers), default=0) / main.mean_ms
     is_most = share >= 0.2 and (
@@ -88,7 +87,7 @@ def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]
     )
     if main.is_warm and main.typical.meetings and is_most and account.calls >= CALLS_FOR_A_FINDING:
         count = plural(len(main.typical.meetings), "collective")
-        sent = f", sending {size(moved / main.calls)} from each worker" if moved else ""
+        sent = f", sending {size(moved)} from each worker" if moved else ""
         yield Finding(
             "communication_bound",
             f"{account.shown('communication')} of the loop is spent in collectives",
