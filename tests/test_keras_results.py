@@ -71,7 +71,9 @@ def assert_alike(found, wanted, where):
 def marks(way, case):
     if case in CORE and way in ("3 workers", "own strategy"):
         return [pytest.mark.releases]
-    return [pytest.mark.thorough]
+    if way == "3 workers" or case in CORE[:2]:
+        return [pytest.mark.thorough]
+    return [pytest.mark.exhaustive]
 
 
 @pytest.mark.parametrize(
