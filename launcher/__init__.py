@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.embedded import Cluster, cluster
     from launcher.errors import LaunchError
+    from launcher.supervisor.embedded import Cluster, cluster
     from launcher.task.api import devices, record, session, span
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Cluster", "LaunchError", "cluster", "devices", "record", "session", "span"]
 
-_HOMES = {"Cluster": "embedded", "cluster": "embedded", "LaunchError": "errors"}
+_HOMES = {"Cluster": "supervisor.embedded", "cluster": "supervisor.embedded", "LaunchError": "errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -38,6 +38,7 @@ class Failure(Struct):
     reason: str
     details: str = ""
     diagnosis: str | None = None
+    stacks: str = ""  # of a hang
 
 
 class RunBegan(Event):
@@ -51,6 +52,23 @@ class RunBegan(Event):
 class AttemptBegan(Event):
     tasks: list[Planned]
     data_parallel: bool = False
+
+
+class Shrunk(Event):
+    """The attempt goes on with these tasks, numbered anew."""
+
+    tasks: list[Planned]
+    absent: dict[str, str]  # each host that stays away, and why
+
+
+class Replaced(Event):
+    """A task was lost, and is to come back alone."""
+
+    reason: str
+
+
+class Returned(Event):
+    """Its replacement is ready."""
 
 
 class PhaseEnded(Event):
@@ -81,6 +99,7 @@ class Exited(Event):
     code: int  # negative for a signal
     cpu_s: float
     peak_rss_mb: float
+    out_of_memory: bool = False
 
 
 class Usage(Event):
@@ -233,6 +252,9 @@ class RunEnded(Event):
 AnyEvent = (
     RunBegan
     | AttemptBegan
+    | Shrunk
+    | Replaced
+    | Returned
     | PhaseEnded
     | Clock
     | Started

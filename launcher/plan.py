@@ -3,12 +3,15 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from launcher.errors import InputError
+from launcher.events import Planned
 from launcher.protocol import Hello, Process
 from launcher.spec import Address, Job, Spec
 from launcher.spec.address import LOCALHOST
@@ -32,6 +35,7 @@ class Task(Struct, frozen=True):
     address: Address | None = None
     waited: bool = False
     lead: bool = False
+    slot: str = ""  # its name in the spec, which it keeps when the tasks are numbered anew
 
 
 def tasks(spec: Spec, nodes: Sequence[str] = (), with_script: bool = True) -> list[Task]:
@@ -39,7 +43,7 @@ def tasks(spec: Spec, nodes: Sequence[str] = (), with_script: bool = True) -> li
     scripts = [name for name in spec.cluster if with_script and spec.runs_script(name)]
     waited = _waited_jobs(spec, scripts)
     lead = next((name for name in (*CHIEF_JOBS, "worker", *waited) if name in scripts), None)
-    server: Literal["server", "attached"] = "attached" if spec.backend == "attach" else "server"
+    server: Literal["server", "attached"] = "attached" if spec.attaches else "server"
     turns = itertools.cycle(nodes)
     planned = []
     for name, job in spec.cluster.items():
@@ -58,11 +62,39 @@ def tasks(spec: Spec, nodes: Sequence[str] = (), with_script: bool = True) -> li
                     address,
                     waited=name in waited,
                     lead=name == lead and index == 0,
+                    slot=task_name(name, index),
                 )
             )
     if with_script and not scripts:
         planned.append(Task(COORDINATOR, "script", waited=True, lead=True))
     return planned
+
+
+def without_hosts(spec: Spec, planned: Sequence[Task], absent: Collection[str]) -> list[Task] | None:
+    """The other hosts' tasks, numbered anew; None if a job would have fewer than it needs."""
+    lead = next((task.job for task in planned if task.lead), None)
+    kept: list[Task] = []
+    counts: Counter[str] = Counter()
+    for task in planned:
+        if task.machine not in absent or task.run == "attached":
+            index = counts[task.job]
+            name = task_name(task.job, index) if task.job else task.name
+            kept.append(replace(task, name=name, index=index, lead=task.job == lead and not index))
+            counts[task.job] += 1
+    needed = Counter(task.job for task in planned)
+    needed_now = {job: (job and spec.cluster[job].min_tasks) or count for job, count in needed.items()}
+    is_enough = all(counts[job] >= count for job, count in needed_now.items())
+    return kept if is_enough and not (absent and len(kept) == len(planned)) else None
+
+
+def summary(planned: Sequence[Task]) -> list[Planned]:
+    return [Planned(task.name, task.run, task.machine, task.lead) for task in planned]
+
+
+def ports(planned: Sequence[Task], machine: str) -> dict[str, int | None]:
+    """Those that a host must hold, by slot. None is any free one."""
+    here = [task for task in planned if task.machine == machine and task.run != "attached"]
+    return {task.slot: task.address.port for task in here if task.address}
 
 
 def _waited_jobs(spec: Spec, scripts: list[str]) -> list[str]:
@@ -117,7 +149,7 @@ def processes(
     machine: str,
     host: Hello,
     arguments: Sequence[str] = (),
-    attempt: int = 0,
+    life: int = 0,
 ) -> list[Process]:
     """What one host runs."""
     here = [task for task in planned if task.machine == machine and task.run != "attached"]
@@ -141,11 +173,12 @@ def processes(
         if task.run == "script":
             jobs = cluster(planned, addresses, task.job)
             role = {"task": {"type": task.job, "index": task.index}} if task.job else {}
-            own |= {"TF_CONFIG": json.dumps({"cluster": jobs, **role}), "LAUNCH_ATTEMPT": str(attempt)}
+            own |= {"TF_CONFIG": json.dumps({"cluster": jobs, **role}), "LAUNCH_ATTEMPT": str(life)}
             own |= {"LAUNCH_TARGET": session_target} if session_target else {}
             args = [*(_fill(text, task, jobs) for text in (*spec.args, *job.args)), *arguments]
+        port, own_cpus = addresses[task.name].port if task.job else None, cpus.get(task.name, [])
         result.append(
-            Process(task.name, task.job, task.index, task.lead, args, env, own, cpus.get(task.name, []))
+            Process(task.name, task.job, task.index, task.lead, args, env, own, own_cpus, port, life)
         )
     return result
 

@@ -6,7 +6,7 @@ import os
 import queue
 import signal
 import threading
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -14,7 +14,7 @@ from msgspec import Struct
 from launcher import events
 from launcher.events import AnyEvent, Message, TraceMode
 
-Stream = Literal["stdout", "stderr", "stack"]
+Stream = Literal["stdout", "stderr"]
 # How schedulers ask for a checkpoint. They go to the scripts, and the run goes on.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -28,6 +28,22 @@ class Process(Struct):
     env: dict[str, str]  # set before TensorFlow is imported; processes that agree on it share the import
     own_env: dict[str, str]
     cpus: list[int] = []  # to pin it to
+    port: int | None = None
+    life: int = 0  # the restarts and replacements before it
+
+
+class Frame(NamedTuple):
+    file: str  # below its package's parent folder, or the script's folder
+    line: int
+    function: str
+    package: str  # "python" for the standard library, and none for the user's own code
+
+
+class Thread(Struct):
+    frames: list[Frame]  # the innermost first
+    is_main: bool
+    is_still: bool  # in the very same call as at the last inspection
+    needs: list[str] | None = None  # what the ops of that call can wait for, if they are known
 
 
 # From the supervisor to an agent.
@@ -40,7 +56,7 @@ class Ping(Message):
 class Reserve(Message):
     ports: dict[str, int | None]
     run_id: str
-    landmarks: dict[str, str]  # fingerprints by path, to learn which disks are shared
+    fingerprints: dict[str, str]  # by path, to learn which disks are shared
 
 
 class File(Message):
@@ -52,7 +68,7 @@ class File(Message):
     executable: bool
 
 
-class Start(Message):
+class Spawn(Message):
     processes: list[Process]
     cluster: dict[str, list[str]]
     script: str
@@ -62,6 +78,7 @@ class Start(Message):
     freeze_timeout: float
     closed: bool  # lock every listener to this machine
     staged: bool = False
+    may_recur: bool = False  # so a fork parent is worth keeping
     outlast_sigterm: bool = False  # for servers, where the scheduler signals every process at once
     terminals: dict[Stream, tuple[int, int]] = {}  # the lead's streams that are terminals: columns, lines
     stdin_fd: int | None = None  # inherited by a local agent; others get Input
@@ -73,6 +90,8 @@ class Start(Message):
 class Probe(Message):
     address: str
     attached: bool
+    freeze_timeout: float
+    life: int
     once: bool = False  # The run is ending, so there is no time to tell a frozen server from a lost one.
 
 
@@ -80,8 +99,17 @@ class Signal(Message):
     number: int
 
 
-class ShowStack(Message):
-    pass
+class Inspect(Message):
+    """The agent passes it on to its scripts, and answers with an Inspection of each task."""
+
+    is_urgent: bool = False  # A script that is too busy to answer is interrupted.
+
+
+class Knock(Message):
+    """Whether anything listens at an address on the agent's own host. It answers in kind."""
+
+    address: str
+    answers: bool = False
 
 
 class Input(Message):
@@ -99,8 +127,12 @@ class CloseStdout(Message):
     pass
 
 
+class Clear(Message):
+    """End every process of the attempt. The agent answers in kind, and then says no more of them."""
+
+
 class Finish(Message):
-    """End every process. The agent answers in kind, saying whether it has sent the job's files."""
+    """End the run. The agent answers in kind, saying whether it has sent the job's files."""
 
     with_files: bool = False
 
@@ -114,6 +146,10 @@ class Discard(Message):
 
 class Go(Message):
     pass
+
+
+class Abandon(Message):
+    """SIGTERM has been sent after a fault. A script with no handler of its own may as well die now."""
 
 
 class Window(Message):
@@ -160,13 +196,32 @@ class Pong(Message):
 
 class Reserved(Message):
     ports: dict[str, int]
-    landmarks: list[str]
+    shared: list[str]  # the paths whose fingerprints match
     stage: str
     has_copy: bool
 
 
 class Serving(Message):
     """A server has started, or a script has become one by calling `server.join()`."""
+
+
+class Exiting(Message):
+    """A script has ended, and so have its exit handlers."""
+
+
+class OwnConfig(Message):
+    """A script has overwritten TF_CONFIG."""
+
+
+class Stacks(Message):
+    threads: list[Thread]
+    native_ids: list[int]  # of the other threads that Python started
+
+
+class Inspection(Message):
+    cpu_s: float  # so far, with the processes that it started
+    is_reading: bool  # a native thread waits for a disk, a pipe or a socket that is not gRPC's
+    threads: list[Thread]
 
 
 class Lingering(Message):
@@ -178,7 +233,7 @@ class Listening(Message):
 
 
 class Ready(Message):
-    pass
+    life: int
 
 
 class Output(Message):
@@ -195,10 +250,12 @@ class Raised(Message):
     summary: str
     traceback: str
     from_peer: bool  # the kind of error that another task's failure sets off
+    frames: list[Frame] = []
 
 
 class Lost(Message):
     reason: str
+    life: int
 
 
 class Refused(Message):
@@ -209,7 +266,7 @@ class Refused(Message):
 
 class Signalled(Message):
     number: int
-    direct: bool  # not through the warden, so Slurm has signalled the tasks too
+    direct: bool  # not through the reaper, so Slurm has signalled the tasks too
 
 
 _PASSING = [kind for kind in Message.__subclasses__() if kind.__module__ == __name__]
@@ -220,7 +277,7 @@ decode = _decoder.decode
 _task_decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
     (events.Started | events.Joining | events.Training | events.Note | events.Notice)
     | (events.Steps | events.Trace | events.Profile | events.Graph)
-    | (Window | WindowReady | Post | Serving | Lingering | Raised | Refused)
+    | (Window | WindowReady | Post | Serving | Exiting | Lingering | Raised | Refused | OwnConfig | Stacks)
 )
 
 

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterable, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|True|False|\.\.\.)"
 _VALUE = rf"(?>{_NUMBER}[\s,\[\]]+)"
 _MANY_NUMBERS = re.compile(rf"(\[\s*{_VALUE}{{4}})({_VALUE}{{20,}})")
@@ -14,6 +15,10 @@ _MANY_NUMBERS = re.compile(rf"(\[\s*{_VALUE}{{4}})({_VALUE}{{20,}})")
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot steer the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
 
 
 def shorten(text: str, width: int = 60) -> str:

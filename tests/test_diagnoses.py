@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from harness import PROGRAMS
 
-from launcher.supervisor.diagnoses import diagnose
+from launcher.supervisor.causes.diagnoses import diagnose
 from launcher.text import headline
 
 PROVOCATIONS = """
@@ -57,9 +57,7 @@ def test_errors_in_a_coordinator(work):
     assert "InvalidArgumentError: Cannot assign a device" in run.report["failure"]["reason"]
     errors = json.loads(run.stdout)
     assert len(errors) == 9
-    assert {
-        words: error for words, error in errors.items() if words not in (diagnose(error, [], []) or "")
-    } == {}
+    assert {words: error for words, error in errors.items() if words not in (diagnose(error, []) or "")} == {}
 
 
 def test_feeding_over_2_gib_aborts_the_script(work):

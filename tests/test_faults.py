@@ -169,7 +169,7 @@ DAEMONS = """
 """
 
 
-@pytest.mark.parametrize("victims", [[], ["launcher"], ["warden"], ["agent"], ["launcher", "agent"]], ids=str)
+@pytest.mark.parametrize("victims", [[], ["launcher"], ["reaper"], ["agent"], ["launcher", "agent"]], ids=str)
 def test_no_grandchild_outlives_the_run(work, victims):
     ending = "    print('running'); time.sleep(1000)" if victims else ""
     run = work.launch("cluster: {worker: 2}", DAEMONS + ending)
@@ -178,7 +178,7 @@ def test_no_grandchild_outlives_the_run(work, victims):
         return
     run.until("running", 2)
     agent = psutil.Process(run.pid("/job:worker/task:0")).parent()
-    pids = {"launcher": run.process.pid, "warden": agent.ppid(), "agent": agent.pid}
+    pids = {"launcher": run.process.pid, "reaper": agent.ppid(), "agent": agent.pid}
     for victim in victims:
         os.kill(pids[victim], signal.SIGKILL)
     run.ends(-9 if "launcher" in victims else 69, within=5)

@@ -3,7 +3,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.supervisor import job_folder
+from launcher.staging import selection
 
 FILES = ["a.py", "b.bin", "data/a.py", "data/b.bin", "data/deep/c.txt", "logs/c.txt"]
 RULES = st.lists(
@@ -25,6 +25,6 @@ def test_the_files_that_are_sent_are_those_that_git_would_add(tmp_path_factory, 
         ["git", "ls-files", "--others", "--exclude-standard"], cwd=root / "job", text=True
     )
     assert (
-        sorted(str(path.relative_to(root / "job")) for path in job_folder.files(root / "job/job.py"))
+        sorted(str(path.relative_to(root / "job")) for path in selection.files(root / "job/job.py"))
         == listed.split()
     )

@@ -1,91 +1,112 @@
-"""Starting a host's task processes, with their pipes."""
+"""One task's process and its pipes, from the agent's side."""
 
 import contextlib
 import os
+import queue
+import selectors
 import socket
-import subprocess
-import sys
-import tempfile
 import termios
 import tty
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable
 
-import msgspec
-
-from launcher.agent.forking import way_to_start
-from launcher.protocol import USER_SIGNALS, Process, Start, Stream
-from launcher.task.orders import Descriptors, Orders, with_grpc_options
-
-# Not `-m`: the working directory must not shadow a module. The script's own folder is added later.
-_BOOT = "import sys; sys.path[:] = filter(None, sys.path); from launcher.task.start import main; main()"
-_NOT_INHERITED = ("TF_CONFIG", "LAUNCH_TARGET")
+from launcher import protocol
+from launcher.agent.relay import OutputRelay
+from launcher.events import Message, Started
+from launcher.task.orders import Descriptors
 
 
 class Child:
-    """One task's process, from the agent's side."""
-
-    def __init__(self, process: Process, terminals: dict[Stream, tuple[int, int]]) -> None:
-        self.process = process
+    def __init__(
+        self,
+        process: protocol.Process,
+        order: protocol.Spawn,
+        selector: selectors.BaseSelector,
+        send: Callable[[Message], None],
+    ) -> None:
+        self.process, self.freeze_timeout = process, order.freeze_timeout
+        self.script = os.path.join(order.cwd, order.script)
         self.pid: int | None = None
         self.exited = False
-        self.channel, far_channel = socket.socketpair()
-        self.streams: dict[Stream, int] = {}
-        far_ends = []
-        for stream in ("stdout", "stderr", "stack"):
-            self.streams[stream], far_end = _pipe(terminals.get(stream) if process.lead else None)
-            os.set_blocking(self.streams[stream], False)
-            far_ends.append(far_end)
-        self.far_ends = Descriptors(far_channel.detach(), *far_ends)
+        self.stacks: queue.SimpleQueue[protocol.Stacks] = queue.SimpleQueue()
+        self._selector, self._send = selector, send
+        self._lines = protocol.Lines()
+        self._channel, far_channel = socket.socketpair()
+        self.dumps, far_dumps = socket.socketpair()  # of faulthandler
+        self._relays: dict[protocol.Stream, OutputRelay] = {}
+        far_streams = []
+        for stream in ("stdout", "stderr"):
+            near, far = _pipe(order.terminals.get(stream) if process.lead else None)
+            os.set_blocking(near, False)
+            self._relays[stream] = OutputRelay(process.task, stream, near, selector, send)
+            far_streams.append(far)
+        self.far_ends = Descriptors(far_channel.detach(), far_streams[0], far_streams[1], far_dumps.detach())
+        selector.register(self._channel, selectors.EVENT_READ, self.listen)
 
-    def signal(self, number: int) -> None:
+    @property
+    def is_script(self) -> bool:
+        return self.process.args is not None
+
+    def obey(self, order: Message) -> None:
+        match order:
+            case protocol.Signal():
+                self.signal(order.number)
+            case protocol.Written():
+                self._relays[order.stream].written(order.count)
+            case protocol.CloseStdout():
+                self._relays["stdout"].close()
+            case _:
+                self.tell(order)
+
+    def signal(self, number: int, alone: bool = False) -> None:
         """As from a terminal, the processes that the task started get it too, unless it is a request."""
         if self.pid and not self.exited:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                (os.kill if number in USER_SIGNALS else os.killpg)(self.pid, number)
+                (os.kill if alone or number in protocol.USER_SIGNALS else os.killpg)(self.pid, number)
 
+    def tell(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # Dead or frozen, which is reported elsewhere.
+            self._channel.send(protocol.encode(message), socket.MSG_DONTWAIT)
 
-class Spawner:
-    """Starts one interpreter for all the children that can share an import of TensorFlow."""
+    def listen(self) -> bool:
+        """Pass on what it says. False if there was nothing."""
+        try:
+            chunk = self._channel.recv(1 << 18, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            chunk = b""
+        if not chunk:
+            self._stop_listening()
+        for line in filter(None, self._lines.feed(chunk)):
+            match message := protocol.decode_from_task(line, self.process.task):
+                case Started() if self.pid or self.exited:
+                    continue
+                case Started():
+                    self.pid = message.pid
+                case protocol.Stacks():
+                    self.stacks.put(message)
+                    continue
+                case protocol.Raised():
+                    self.drain()  # What it printed before the error comes before the error.
+            self._send(message)
+        return bool(chunk)
 
-    def __init__(self, start: Start, stdin: int, open_files: int) -> None:
-        self._start, self._stdin, self._open_files = start, stdin, open_files
-        self._way = way_to_start(Path(start.cwd, start.script)) if start.script else "late"
-        # Kept, or Python would reap them and take their exit status from us.
-        self._interpreters: list[subprocess.Popen[bytes]] = []
+    def drain(self) -> None:
+        for relay in self._relays.values():
+            relay.drain()
 
-    def spawn(self, children: Sequence[Child]) -> dict[int, list[Child]]:
-        """Returns the children of each interpreter, by its pid."""
-        groups: dict[object, list[Child]] = {}
-        for child in children:
-            shares = sys.platform == "linux" and (child.process.args is None or self._way == "fork")
-            groups.setdefault(frozenset(child.process.env.items()) if shares else child, []).append(child)
-        return {self._interpreter(group, isinstance(key, frozenset)): group for key, group in groups.items()}
+    def close(self) -> None:
+        self.exited = True
+        self.drain()
+        for relay in self._relays.values():
+            relay.close()
+        self._stop_listening()
+        self._channel.close()
+        self.dumps.close()
 
-    def _interpreter(self, group: list[Child], fork: bool) -> int:
-        start = msgspec.structs.replace(self._start, processes=[child.process for child in group])
-        far_ends = [child.far_ends for child in group]
-        orders = Orders(start, far_ends, fork, self._way == "early", self._open_files)
-        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        # In a file, not in arguments, where `ps` would show secrets.
-        with tempfile.TemporaryFile() as file:
-            file.write(msgspec.json.encode(orders))
-            file.seek(0)
-            interpreter = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(file.fileno())],
-                stdin=self._stdin if any(child.process.lead for child in group) else subprocess.DEVNULL,
-                stdout=far_ends[0].stdout,
-                stderr=far_ends[0].stderr,
-                pass_fds=[file.fileno(), *(fd for ends in far_ends for fd in ends)],
-                env=with_grpc_options(inherited | group[0].process.env),
-                cwd=start.cwd,
-                start_new_session=True,
-            )
-        for ends in far_ends:
-            for fd in ends:
-                os.close(fd)
-        self._interpreters.append(interpreter)
-        return interpreter.pid
+    def _stop_listening(self) -> None:
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(self._channel)
 
 
 def _pipe(terminal: tuple[int, int] | None) -> tuple[int, int]:

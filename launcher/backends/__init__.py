@@ -1,6 +1,6 @@
 """How an agent starts on a host."""
 
-from launcher.backends.local import Backend
+from launcher.backends.base import Backend
 from launcher.backends.slurm import SlurmBackend
 from launcher.backends.ssh import SshBackend
 from launcher.spec import Spec

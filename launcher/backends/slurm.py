@@ -1,26 +1,35 @@
 """Agents through srun, in the allocation that we are in or in one that we ask for."""
 
 import contextlib
-import ctypes
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from launcher.backends.local import Backend
+from launcher.backends.base import Backend
 from launcher.errors import LaunchError
 from launcher.spec import Spec
 
 # salloc holds the allocation while this runs, and it runs until our end of its stdin closes.
 _HOLD = 'echo "granted $SLURM_JOB_ID $SLURM_JOB_NODELIST"; exec cat >/dev/null'
-_PR_SET_PDEATHSIG = 1
+# A killed launcher must not leave its request in the queue, so salloc gets SIGHUP when its parent dies.
+# This is a program of its own, since code between fork and exec is unsafe while threads run.
+_TIED_TO_US = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 1); "
+    "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
+)
 _LONGEST_POLL_S = 30
 
 
 class SlurmBackend(Backend):
+    signals_every_process = True
+    counted_tasks_run_on = "a Slurm node"
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self._job = os.environ.get("SLURM_JOB_ID", "")
@@ -75,17 +84,16 @@ class SlurmBackend(Backend):
             "account": wanted.account,
         }
         flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-        prctl = ctypes.CDLL(None).prctl
-        with _needs("salloc"):
-            salloc = self._salloc = subprocess.Popen(
-                ["salloc", "--job-name=launch", *flags, *wanted.flags, "sh", "-c", _HOLD],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                # A killed launcher must not leave its request in the queue.
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGHUP),
-            )
+        if not (program := shutil.which("salloc")):
+            raise _missing("salloc")
+        tie = [sys.executable, "-IS", "-c", _TIED_TO_US, str(os.getpid())]
+        salloc = self._salloc = subprocess.Popen(
+            [*tie, program, "--job-name=launch", *flags, *wanted.flags, "sh", "-c", _HOLD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
         assert salloc.stdout
         said, place, pause_s, next_poll = "", "", 1.0, 0.0
         while not (granted := re.search(r"^granted (\d+) (\S+)\n", said, re.MULTILINE)):
@@ -120,19 +128,15 @@ class SlurmBackend(Backend):
         return ""
 
 
-@contextlib.contextmanager
-def _needs(program: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise LaunchError(
-            f"`backend: slurm` needs {program}; run launch on the cluster's login node"
-        ) from None
+def _missing(program: str) -> LaunchError:
+    return LaunchError(f"`backend: slurm` needs {program}; run launch on the cluster's login node")
 
 
 def _ask(*command: str) -> str:
-    with _needs(command[0]):
+    try:
         done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    except FileNotFoundError:
+        raise _missing(command[0]) from None
     if done.returncode:
         raise LaunchError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
     return done.stdout.strip()

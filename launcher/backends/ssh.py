@@ -5,7 +5,7 @@ import math
 import shlex
 import subprocess
 
-from launcher.backends.local import Backend
+from launcher.backends.base import Backend
 from launcher.protocol import Hello
 from launcher.spec import Address
 
@@ -35,6 +35,7 @@ class SshBackend(Backend):
         }
         addresses = (address for job in self.spec.cluster.values() for address in job.addresses)
         as_typed = next(address.host for address in addresses if address.machine == machine)
+        _configured_host_name(as_typed)  # Asked now, so that `peer_host` starts no process.
         flags = [f"-o{name}={value}" for name, value in options.items()]
         return ["ssh", "-T", *flags, "--", as_typed, f"exec {shlex.join(command)}"]
 

@@ -10,6 +10,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from launcher import text
+from launcher.reports import history
 from launcher.run_folder import RunFolder
 from launcher.timing.breakdown import Breakdown, grouped
 from launcher.timing.critical_path import critical_path
@@ -63,7 +64,8 @@ def render(report: Report, steps: Sequence[Breakdown], folder: RunFolder | None 
     }
     title = Path(report.command[0]).name if report.command and report.command[0] else "cluster"
     logs = _logs(report, folder) if folder else {}
-    page = _template.render(report=report, data=data, title=title, logs=logs, parts=PARTS)
+    changes = [history.changes(report, attempt) for attempt in report.attempt_log]
+    page = _template.render(report=report, changes=changes, data=data, title=title, logs=logs, parts=PARTS)
     return page.encode(errors="backslashreplace")
 
 

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from launcher.reports import history
 from launcher.reports.screen import Cell, plain, render, table
 from launcher.text import duration, listing, number, plural, short_name, shorten, size, without_dumps
 from launcher.timing.model import PARTS, Report, TaskRow, TransferRow
@@ -36,6 +37,7 @@ def failure(report: Report, stream: int) -> str:
     elif failed.details:
         parts += [plain("Its last log lines:" if failed.task else "")] * bool(failed.task)
         parts += [plain(f"  {line}") for line in without_dumps(failed.details).splitlines()]
+    parts += [plain(line) for line in failed.stacks.splitlines()]
     if failed.diagnosis:
         parts.append(plain(f"launch: hint: {failed.diagnosis}", "bold"))
     return render(["", *parts], stream, wrap=False)
@@ -52,9 +54,10 @@ def _sections(report: Report) -> Iterator[RenderableType]:
     )
     if report.attempts > 1:
         yield plain(f"{report.attempts} attempts; restarting took {duration(report.time_lost_s * 1000)}")
-        for place, attempt in list(enumerate(report.attempt_log, 1))[-_MOST_STEPS:]:
-            how = f"{attempt.failure.task} {attempt.failure.reason}" if attempt.failure else "ran to the end"
-            yield plain(f"  attempt {place}, {duration(attempt.wall_s * 1000)}: {how}")
+    if len(lines := history.lines(report)) > _MOST_STEPS:
+        yield plain(f"  {len(lines) - _MOST_STEPS} earlier lines are on the page")
+    for line in lines[-_MOST_STEPS:]:
+        yield plain(f"  {line}")
     for section in (_loop, _findings, _steps, _metrics, _tasks, _layers, _ops):
         if parts := list(section(report)):
             yield from ["", *parts]

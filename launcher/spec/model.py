@@ -41,6 +41,10 @@ class Job(_Section, frozen=True):
     gpus: Annotated[Annotated[int, Meta(ge=0, le=64)] | None, Meta(description="GPUs for each task")] = None
     env: Env = {}
     args: Args = ()
+    replace: Annotated[bool, Meta(description="A lost task comes back alone; it counts as a restart")] = False
+    min_tasks: Annotated[
+        Count | None, Meta(description="A restart may go on with this many, if hosts stay away")
+    ] = None
 
     @property
     def addresses(self) -> list[Address]:
@@ -84,19 +88,35 @@ class Spec(_Section, frozen=True):
         Literal["float32", "bfloat16"], Meta(description="How Keras's large gradients travel between workers")
     ] = "float32"
     pin: Annotated[bool, Meta(description="Give each task cores of its own")] = False
-    restarts: Annotated[int, Meta(ge=0, le=1000, description="Whole-cluster restarts after a lost task")] = 0
+    restarts: Annotated[int, Meta(ge=0, le=1000, description="Restarts and replacements after a loss")] = 0
     start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120.0
     freeze_timeout: Annotated[Seconds, Meta(description="Seconds that a task may fail to answer")] = 30.0
     grace_period: Annotated[Seconds, Meta(description="Seconds that scripts get after a signal")] = 10.0
     stall_notice: Annotated[Seconds, Meta(description="Seconds of silence before stacks are shown")] = 120.0
+    hang_timeout: Annotated[Seconds | None, Meta(description="Seconds until a hang ends the attempt")] = None
     expose: Annotated[bool, Meta(description="Let other hosts reach a cluster on this machine")] = False
     python: Python = None
     workdir: Workdir = None
     hosts: Annotated[dict[str, Host], Meta(description="Settings for single hosts")] = {}
     slurm: Slurm = Slurm()
 
+    @property
+    def attaches(self) -> bool:
+        """Whether its servers are up already."""
+        return self.backend == "attach"
+
+    def warnings(self) -> list[str]:
+        """Keys that do less than they seem to."""
+        jobs = self.cluster.items()
+        used = [key for key in ("replace", "min_tasks") if any(getattr(job, key) for _, job in jobs)]
+        if not self.restarts:
+            return [f"warning: `{key}` does nothing while `restarts` is 0; raise that" for key in used]
+        if self.data_parallel and any(job.replace for name, job in jobs if name in TRAINING_JOBS):
+            return ["warning: `data_parallel` workers cannot be replaced alone, so a loss restarts them all"]
+        return []
+
     def runs_script(self, job: str) -> bool:
-        by_default = CHIEF_JOBS if self.backend == "attach" else SCRIPT_JOBS
+        by_default = CHIEF_JOBS if self.attaches else SCRIPT_JOBS
         run = self.cluster[job].run
         return run == "script" if run else job in by_default
 

@@ -204,6 +204,12 @@ class _Reader:
                 self._refuse(f"cluster.{name}.wait", "a server never exits; remove this or add `run: script`")
             if job.args and not is_script:
                 self._refuse(f"cluster.{name}.args", "a server takes none; remove them or add `run: script`")
+            if (job.min_tasks or 0) > (count := len(job.addresses)):
+                self._refuse(
+                    f"cluster.{name}.min_tasks", f"the job has only {count}; lower this, or add tasks"
+                )
+            if job.replace and spec.attaches and not is_script:
+                self._refuse(f"cluster.{name}.replace", "attached servers are not ours to start; remove this")
             if spec.backend == "attach" and is_script and any(a.machine != LOCALHOST for a in job.addresses):
                 self._refuse(
                     f"cluster.{name}", "attach starts scripts only on this machine; add `run: server`"

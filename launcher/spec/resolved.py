@@ -25,6 +25,7 @@ def to_yaml(spec: Spec, addresses: Mapping[str, list[str]]) -> bytes:
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(spec))
     for name, job in data["cluster"].items():
         job["tasks"] = addresses.get(name, job["tasks"])
+        job["replace"] = job["replace"] or None
         job["run"] = "script" if spec.runs_script(name) else "server"
     for section in (data, *data["cluster"].values()):
         section["env"] = {name: _hidden(name, value) for name, value in section["env"].items()}

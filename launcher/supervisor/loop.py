@@ -1,172 +1,156 @@
-"""The one loop: it takes messages off the queue, keeps the roster current and collects faults."""
+"""The one loop: it feeds messages to the policy, and carries out its orders."""
 
 import contextlib
 import queue
 import time
 from collections.abc import Callable
 
-from launcher import files, protocol
-from launcher.events import Event, Exited, Joining, Message, Notice, Steps, Usage
-from launcher.supervisor import blame, live
-from launcher.supervisor.blame import Fault
-from launcher.supervisor.context import Context
-from launcher.supervisor.links import Closed, Link
-from launcher.supervisor.relays import Board, WindowRelay
-from launcher.supervisor.roster import Member, Roster
-from launcher.supervisor.stalls import StallWatch
-from launcher.text import signal_name
+from launcher import protocol
+from launcher.errors import LaunchError
+from launcher.events import Event, Exited, Message, Notice
+from launcher.supervisor import live, orders
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.links import Inbox, Links
+from launcher.supervisor.output import TaskOutput
+from launcher.supervisor.policy import Phase, Policy
+from launcher.supervisor.relays import Board, StdinRelay, WindowRelay
+from launcher.supervisor.spawning import Spawner
 
-_TICK_S = 0.5
+_TICK_S, _BUSY_TICK_S = 0.25, 0.03
+_PING_S = 0.5
 _SUSPENDED_AFTER_S = 3
 
 
 class Loop:
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.links: dict[str, Link] = {}
-        self.roster = Roster()
-        self.faults: list[Fault] = []
-        self.windows = WindowRelay(self.roster)
-        self.board = Board()
-        self.stalls = StallWatch(context.spec, self.roster, context.notice)
-        self.phase = "starting"
-        self.blaming = True  # until we end tasks ourselves
-        self.signalled_hosts: set[str] = set()
-        self._ticked = time.monotonic()
+    def __init__(
+        self, policy: Policy, inbox: Inbox, links: Links, spawner: Spawner, journal: Journal
+    ) -> None:
+        self._policy, self._cluster = policy, policy.cluster
+        self._inbox, self._links, self._spawner, self._journal = inbox, links, spawner, journal
+        self._stdin = StdinRelay()
+        self._outputs: dict[str, TaskOutput] = {}
+        self._windows, self._board = WindowRelay(self._cluster, self._tell), Board(self._tell)
+        self._is_flushing = False
+        self._ticked = self._pinged = time.monotonic()
+        self._suspended_s = 0.0
 
-    def run_until(self, done: Callable[[], object], timeout: float = float("inf")) -> bool:
-        deadline = time.monotonic() + timeout
-        while not done():
-            now = time.monotonic()
-            if now >= deadline:
-                return False
-            if now >= self._ticked + _TICK_S:
-                self._tick(now)
-                continue
-            with contextlib.suppress(queue.Empty):
-                link, message = self.context.inbox.get(timeout=min(deadline, self._ticked + _TICK_S) - now)
-                if link is None or link is self.links.get(link.machine):
-                    self._handle(link, message)
-        return True
-
-    def fail(self, fault: Fault | None) -> None:
-        if fault and (self.blaming or self._is_attached(fault.task)):
-            self.faults.append(fault)
-
-    def _is_attached(self, task: str | None) -> bool:
-        return any(name == task and each.task.run == "attached" for name, each in self.roster.items())
-
-    def probe(self, member: Member, once: bool = False) -> None:
-        """From the lead's host, which has to reach every server anyway. Ours may be outside the network."""
-        leads = self.roster.where(lambda each: each.task.lead) or [member]
-        attached = member.task.run == "attached"
-        leads[0].link.send(protocol.Probe(str(member.address), attached, once, task=member.task.name))
-
-    def _handle(self, link: Link | None, message: Message) -> None:
-        if isinstance(message, Notice):
-            self.context.notice(message.text)
-        elif isinstance(message, Event):
-            self.context.record(message)
-        if member := self.roster.get(message.task):
-            self._from_task(member, message)
-        elif link:
-            self._from_agent(link, message)
-        elif isinstance(message, protocol.Signal):
-            self._pass_on(message.number)
-
-    def _pass_on(self, number: int) -> None:
-        if self.phase != "running":  # A script that has no handler yet would die of it.
-            self.context.console.warn(f"{signal_name(number)} was not passed on: the job is not running")
-            return
-        for member in self.roster.where(lambda member: member.is_working):
-            member.tell(protocol.Signal(number))
-
-    def _from_agent(self, link: Link, message: Message) -> None:
-        match message:
-            case protocol.Hello():
-                link.hello = message
-            case protocol.Reserved():
-                link.reserved = message
-            case protocol.Finish():
-                link.finished = message
-            case protocol.File():
-                self._keep(link, message)
-            case protocol.InputTaken():
-                self.context.stdin.taken()
-            case protocol.Refused():
-                self.fail(Fault(None, f"{link.machine}: {message.reason}", message.time))
-            case protocol.Signalled():
-                if message.direct and self.context.spec.backend == "slurm":
-                    self.signalled_hosts.add(link.machine)
-                self.context.signal = self.context.signal or message.number
-            case Usage():
-                for name, (_, resident_mb) in message.tasks.items():
-                    self.roster[name].peak_mb = max(self.roster[name].peak_mb, resident_mb)
-            case Closed():
-                link.closed = message
-                if link.hello and not link.finished:
-                    last_line = "".join(message.stderr.strip().splitlines()[-1:])
-                    self._lose_host(link, f"the agent on {link.machine} ended. {last_line}".strip())
-
-    def _from_task(self, member: Member, message: Message) -> None:
-        member.update(message)
-        match message:
-            case protocol.Output():
-                if member.output.take(message):
-                    self.stalls.saw_progress()
-            case Steps() | Joining():
-                self.stalls.saw_progress()
-            case protocol.Serving() if not member.is_script:
-                self.probe(member)
-            case protocol.Window():
-                self.windows.ask(
-                    message, lead_alone=message.open and self.context.ledger.recordings.room <= 0
-                )
-            case protocol.Post():
-                self.board.take(member, message)
-            case protocol.WindowReady():
-                self.windows.answered(message)
-            case protocol.Refused():
-                self.fail(Fault(message.task, f"cannot start: {message.reason}", message.time))
-            case protocol.Lost():
-                memory = f" (peak memory {member.peak_mb:,.0f} MB)" if member.peak_mb else ""
-                self.fail(Fault(message.task, message.reason + memory, message.time, lost=True))
-            case protocol.Raised():
-                member.output.log.write(message.traceback.encode())
-                self.fail(blame.of_exception(message))
-            case Exited():
-                member.output.finish()
-                if not member.raised:
-                    self.fail(blame.of_exit(message, member.is_script, member.output.last_lines(30)))
-
-    def _keep(self, link: Link, piece: protocol.File) -> None:
-        folder = self.context.folder.files_from(link.machine)
+    def run(self, on_running: Callable[[], None]) -> orders.Outcome:
         try:
-            if not folder.exists():
-                self.context.console.say(f"the files that the job wrote on {link.machine} are in {folder}")
-            files.write_piece(folder, piece)
-        except OSError as error:
-            if not link.lost_files and link.reserved:
-                self.context.notice(f"the job's files stay in {link.machine}:{link.reserved.stage}: {error}")
-            link.lost_files = True
+            self._decide(orders.Tick())
+            while (phase := self._policy.phase) is not Phase.ENDED:
+                self._turn(_TICK_S if phase is Phase.RUNNING else _BUSY_TICK_S)
+                if phase < Phase.RUNNING <= self._policy.phase < Phase.BLAMING:
+                    on_running()
+        finally:
+            self._finish_outputs()
+            self._links.close()
+        return self._policy.outcome
 
-    def _lose_host(self, link: Link, why: str) -> None:
-        there = self.roster.where(lambda member: member.link is link and member.task.run != "attached")
-        if running := [member for member in there if not member.exit]:
-            self.fail(Fault(running[0].task.name, f"lost with its host: {why}", time.time(), lost=True))
+    def _turn(self, tick_s: float) -> None:
+        received = None
+        if (left_s := self._ticked + tick_s - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                received = self._inbox.get(timeout=left_s)
+        if (now := time.monotonic()) >= self._ticked + tick_s:
+            self._tick(now)
+        if received and (received[0] is None or self._links.is_current(received[0])):
+            self._take(received[1], received[0].machine if received[0] else "")
+        if self._is_flushing and self._windows.is_settled:
+            self._is_flushing = False
+            self._decide(orders.Flushed())
 
     def _tick(self, now: float) -> None:
-        was_suspended = now - self._ticked > _SUSPENDED_AFTER_S
+        if now - self._ticked > _SUSPENDED_AFTER_S:  # Then the silence was ours.
+            self._suspended_s += now - self._ticked
+            self._links.forgive_silence()
         self._ticked = now
-        timeout = self.context.spec.freeze_timeout
-        for link in self.links.values():
-            link.send(protocol.Ping())
-            if was_suspended:  # Then the silence was ours.
-                link.heard = now
-            if link.hello and link.is_up and now - link.heard > timeout + _TICK_S:
-                link.cut_off = True
-                self._lose_host(link, f"{link.machine} has not answered for {timeout:g} s")
-        if self.phase == "running" and self.context.request.script and not self.faults:
-            self.fail(self.stalls.check())
-        if self.context.console.is_live:
-            self.context.console.status(live.line(self.phase, self.roster, self.context.ledger))
+        if now - self._pinged >= _PING_S:
+            self._pinged = now
+            self._links.ping()
+            if (console := self._journal.console).is_live:
+                console.status(live.line(self._policy.phase, self._cluster, self._journal.ledger))
+        self._decide(orders.Tick(self._links.silent_s()))
+
+    def _take(self, message: Message, host: str) -> None:
+        """Data goes where it belongs. The policy hears all that may bear on a decision."""
+        output = self._outputs.get(message.task)
+        if isinstance(message, Notice):
+            self._journal.notice(message.text)
+        elif isinstance(message, Event):
+            self._journal.record(message)
+        match message:
+            case protocol.Output() if output:
+                message.data = output.take(message, self._policy.is_muted(message.task))
+                if not message.data:
+                    return
+            case protocol.Raised() if output:
+                output.log.write(message.traceback.encode())
+            case Exited() if output:
+                output.finish()
+            case protocol.Window():
+                self._windows.ask(message, message.open and self._journal.ledger.recordings.room <= 0)
+            case protocol.WindowReady():
+                self._windows.answered(message)
+            case protocol.Post():
+                self._board.take(message)
+            case protocol.InputTaken():
+                self._stdin.taken()
+            case protocol.File() | protocol.Finish():
+                self._spawner.staging.receive(host, message)
+        self._decide(message, host)
+
+    def _decide(self, message: Message, host: str = "") -> None:
+        at = orders.Instant(time.monotonic() - self._suspended_s, time.time())
+        try:
+            self._carry_out(self._policy.handle(message, at, host))
+        except LaunchError as error:  # The orders behind it are moot, since the attempt ends.
+            self._decide(orders.Unable(str(error), error.exit_code))
+
+    def _carry_out(self, given: list[orders.Order]) -> None:
+        spawns = [order for order in given if isinstance(order, orders.Spawn)]
+        for order in given:
+            match order:
+                case orders.Connect(host):
+                    self._links.connect(host)
+                case orders.Disconnect(host):
+                    self._links.disconnect(host)
+                case orders.Reserve(host, ports):
+                    self._links.send(host, self._spawner.reservation(host, ports))
+                case orders.Spawn() if order is spawns[0]:
+                    self._spawn(spawns)
+                case orders.Send(host, message):
+                    self._links.send(host, message)
+                case orders.Flush():
+                    self._is_flushing = True
+                    self._windows.close()
+                case orders.Record(event):
+                    self._journal.record(event)
+                case orders.Say(text, is_warning):
+                    (self._journal.console.warn if is_warning else self._journal.console.say)(text)
+
+    def _spawn(self, spawns: list[orders.Spawn]) -> None:
+        """If one host's order cannot be made, none is sent."""
+        is_whole = self._policy.phase is not Phase.RUNNING
+        if is_whole:
+            self._finish_outputs()
+            self._windows, self._board = WindowRelay(self._cluster, self._tell), Board(self._tell)
+            self._spawner.write_spec()
+        for host, order in [(host, self._spawner.order(host, names)) for host, names in spawns]:
+            self._links.send(host, order)
+            reply = self._links.sender(host)
+            for process in order.processes:
+                if earlier := self._outputs.get(process.task):
+                    earlier.finish()
+                task, log = self._cluster.tasks[process.task].plan, self._journal.log(process.task)
+                self._outputs[process.task] = TaskOutput(task, log, self._journal.console, reply)
+                if process.lead and order.stdin_fd is None:
+                    self._stdin.connect(reply)
+
+    def _tell(self, name: str, message: Message) -> None:
+        if (task := self._cluster.tasks.get(name)) and task.is_alive:
+            message.task = name
+            self._links.send(task.host, message)
+
+    def _finish_outputs(self) -> None:
+        for output in self._outputs.values():
+            output.finish()

@@ -1,7 +1,6 @@
 """Where a task's output goes: all to its log, and what is not noise to the terminal."""
 
 import errno
-import re
 from collections.abc import Callable
 
 from launcher.events import Message
@@ -10,57 +9,41 @@ from launcher.protocol import CloseStdout, Output, Written
 from launcher.run_folder import Appender
 from launcher.supervisor.console import STDERR, STDOUT, Console
 from launcher.supervisor.noise import NoiseFilter
-from launcher.text import printable, short_name, shorten
+from launcher.text import printable, short_name, without_colour
 
 _LONGEST_LINE = 1 << 16
-_TAIL_BYTES = 1 << 13
-_NATIVE_FRAME = re.compile(r"\s+@\s+0x[0-9a-f]+ |\*\*\* Check failure stack trace")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 class TaskOutput:
     def __init__(self, task: Task, log: Appender, console: Console, reply: Callable[[Message], None]) -> None:
         self.log = log
-        self.muted = False
-        self.stack = b""
         self._task, self._console, self._reply = task, console, reply
         self._prefix = f"[{short_name(task.name)}] "
         self._noise = NoiseFilter()
         self._partial = {"stdout": b"", "stderr": b""}
-        self._tail = b""
         self._stdout_failed = False
 
-    def take(self, output: Output) -> bool:
-        """True if the job itself said something."""
+    def take(self, output: Output, is_muted: bool) -> bytes:
+        """Returns what the job itself said."""
         written = Written(output.stream, len(output.data), task=output.task)
-        if output.stream == "stack":
-            self.stack = (self.stack + output.data)[-_LONGEST_LINE:]
-            self._reply(written)
-            return False
         self.log.write(output.data)
         own = self._noise.feed(output.data) if output.stream == "stderr" else output.data
-        self._tail = (self._tail + own[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         shown = output.data if self._console.verbose else own
         if self._task.lead and output.stream == "stdout":
             self._console.relay(STDOUT, shown, lambda error: self._stdout_done(written, error))
-        elif self.muted and output.stream == "stderr" and not self._console.verbose:
+        elif is_muted and output.stream == "stderr" and not self._console.verbose:
             self._reply(written)
         elif self._task.lead:
             self._console.relay(STDERR, shown, lambda _: self._reply(written))
         else:
             lines = self._whole_lines(output.stream, shown)
             self._console.relay(STDERR, lines, lambda _: self._reply(written), own_line=True)
-        return bool(own)
+        return own
 
     def finish(self) -> None:
         for stream, partial in self._partial.items():
             if partial:
                 self._console.show(self._whole_lines(stream, b"\n").decode())
-
-    def last_lines(self, count: int = 10) -> str:
-        lines = _COLOUR.sub("", self._tail.decode(errors="replace")).splitlines()
-        telling = [line for line in lines if line.strip() and not _NATIVE_FRAME.match(line)]
-        return "\n".join(shorten(line, 500) for line in telling[-count:])
 
     def _whole_lines(self, stream: str, data: bytes) -> bytes:
         lines, newline, rest = (self._partial[stream] + data).rpartition(b"\n")
@@ -70,7 +53,7 @@ class TaskOutput:
         self._partial[stream] = rest
         if not lines:
             return b""
-        text = _COLOUR.sub("", lines.decode(errors="replace"))
+        text = without_colour(lines.decode(errors="replace"))
         if "\r" in text:  # Of a progress bar, the last state is enough.
             text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
         text = printable(text.replace("\b", ""))[:-1]

@@ -3,30 +3,35 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 
+from launcher.events import Message
 from launcher.protocol import Input, Post, Window, WindowReady
-from launcher.supervisor.roster import Member, Roster
+from launcher.supervisor.cluster import ClusterState
+from launcher.supervisor.tasks import State
+
+Tell = Callable[[str, Message], None]
 
 
 class WindowRelay:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, cluster: ClusterState, tell: Tell) -> None:
+        self._cluster, self._tell = cluster, tell
         self._window = Window(0, open=False)
         self._awaited: set[str] = set()
 
     @property
     def is_settled(self) -> bool:
-        return not any(self._roster[name].is_alive for name in self._awaited)
+        return not any(self._cluster.tasks[name].is_alive for name in self._awaited)
 
     def ask(self, window: Window, lead_alone: bool = False) -> None:
         self._window = window
-        others = self._roster.where(
-            lambda member: member.is_alive and not (member.task.lead or member.frozen)
+        others = self._cluster.where(
+            lambda task: task.is_alive and State.SPAWNED < task.state < State.FROZEN and not task.plan.lead
         )
         others = [] if lead_alone else others
-        self._awaited = {member.task.name for member in others}
-        for member in others:
-            member.tell(Window(window.number, window.open))
+        self._awaited = {task.name for task in others}
+        for task in others:
+            self._tell(task.name, Window(window.number, window.open))
         self._answer_if_settled()
 
     def answered(self, ready: WindowReady) -> None:
@@ -40,48 +45,51 @@ class WindowRelay:
 
     def _answer_if_settled(self) -> None:
         if self.is_settled:
-            for lead in self._roster.where(lambda member: member.task.lead):
-                lead.tell(WindowReady(self._window.number, self._window.open))
+            for lead in self._cluster.where(lambda task: task.plan.lead):
+                self._tell(lead.name, WindowReady(self._window.number, self._window.open))
 
 
 class Board:
     """The first value that is offered for a key stands. Whoever asks for it earlier gets it then."""
 
-    def __init__(self) -> None:
+    def __init__(self, tell: Tell) -> None:
+        self._tell = tell
         self._values: dict[str, str] = {}
-        self._waiting: dict[str, list[Member]] = {}
+        self._waiting: dict[str, list[str]] = {}
 
-    def take(self, member: Member, post: Post) -> None:
-        self._waiting.setdefault(post.key, []).append(member)
+    def take(self, post: Post) -> None:
+        self._waiting.setdefault(post.key, []).append(post.task)
         if post.value is not None:
             self._values.setdefault(post.key, post.value)
         if post.key in self._values:
             for each in self._waiting.pop(post.key):
-                each.tell(Post(post.key, self._values[post.key]))
+                self._tell(each, Post(post.key, self._values[post.key]))
 
 
 class StdinRelay:
     """One for the whole run, since a read of stdin cannot be called off between attempts."""
 
     def __init__(self) -> None:
-        self._lead: Member | None = None
+        self._send: Callable[[Message], None] | None = None
         self._ended = False
         self._taken = threading.Event()
         self.taken = self._taken.set
 
-    def connect(self, lead: Member) -> None:
-        is_first, self._lead = self._lead is None, lead
-        if is_first:
+    def connect(self, send: Callable[[Message], None]) -> None:
+        """To the agent of the lead. Its pipe outlasts the lead's process."""
+        earlier, self._send = self._send, send
+        if earlier is None:
             threading.Thread(target=self._pump, daemon=True).start()
         elif self._ended:
-            lead.tell(Input(b""))
-        self.taken()
+            send(Input(b""))
+        if earlier != send:
+            self.taken()
 
     def _pump(self) -> None:
-        assert self._lead
+        assert self._send
         with contextlib.suppress(OSError):
             while self._taken.wait() and (data := os.read(0, 1 << 16)):
                 self._taken.clear()
-                self._lead.tell(Input(data))
+                self._send(Input(data))
         self._ended = True
-        self._lead.tell(Input(b""))
+        self._send(Input(b""))

@@ -1,26 +1,34 @@
-"""A whole run: its attempts, and its report."""
+"""A whole run: its folder, its hosts, its loop and its report."""
 
 import contextlib
 import importlib
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import launcher
-from launcher import plan
+from launcher import backends, plan
+from launcher.agent import versions
 from launcher.errors import LaunchError
-from launcher.events import FORMAT, AttemptEnded, Failure, RunBegan, RunEnded, Status
-from launcher.protocol import USER_SIGNALS
+from launcher.events import FORMAT, Failure, Message, RunBegan, RunEnded, Status
+from launcher.run_folder import RunFolder
 from launcher.spec import resolved
 from launcher.spec.address import LOCALHOST
-from launcher.supervisor.attempt import Attempt, Outcome
-from launcher.supervisor.context import Context, Request
-from launcher.supervisor.roster import Roster
+from launcher.supervisor.cluster import ClusterState
+from launcher.supervisor.console import Console
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.links import Inbox, Links
+from launcher.supervisor.loop import Loop
+from launcher.supervisor.orders import Outcome, Release
+from launcher.supervisor.policy import Policy
+from launcher.supervisor.request import Request
+from launcher.supervisor.signals import Signals
+from launcher.supervisor.spawning import Spawner
 from launcher.text import encodable, plural
 
-_FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 30
+_SUSPENDED = "\nlaunch: tasks on other hosts go on, and end if this stays stopped for {:g} s\n"
 _OPEN_PORTS = (
     "warning: this cluster spans hosts, so its ports are open to its network, and TensorFlow runs "
     "whatever anybody sends to them. Use a network that you trust."
@@ -28,90 +36,102 @@ _OPEN_PORTS = (
 
 
 def run_in_foreground(request: Request) -> int:
-    context = Context(request)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
-            signal.signal(number, context.on_signal)
-    for number in USER_SIGNALS:
-        signal.signal(number, context.pass_on)
+    run = Run(request)
+    run.signals.install()
     # The report's libraries load while the tasks import TensorFlow.
     threading.Thread(target=importlib.import_module, args=["launcher.reports"], daemon=True).start()
-    return run(context).exit_code
+    return run.supervise().exit_code
 
 
-def run(context: Context, on_ready: Callable[[Roster], None] = lambda _: None) -> Outcome:
-    request, spec = context.request, context.spec
-    command = [encodable(word) for word in resolved.without_secrets([request.script, *request.arguments])]
-    context.record(
-        RunBegan(FORMAT, launcher.__version__, command, spec.backend, request.trace, time=context.began)
-    )
-    with contextlib.suppress(OSError):  # The event log reports a full disk.
-        context.folder.write("spec.yaml", resolved.to_yaml(spec, {}))
-    try:
-        outcome = _attempts(context, on_ready)
-    except LaunchError as error:
-        outcome = Outcome(error.exit_code, Failure(None, str(error)))
-    finally:
-        context.backend.release()
-    status: Status = "failed" if outcome.failure else "succeeded"
-    if context.signal and not (outcome.failure and spec.backend == "attach"):
-        status, outcome = "interrupted", Outcome(128 + context.signal, outcome.failure)
-    context.record(RunEnded(status, outcome.exit_code, outcome.failure))
-    try:
-        context.is_reporting = True
-        _report(context)
-        context.is_reporting = False
-    except (Exception, KeyboardInterrupt) as error:  # The job's own result stands.
-        context.is_reporting = False
-        why = f"could not be made ({error!r})" if isinstance(error, Exception) else "was interrupted"
-        context.console.warn(f"the report {why}. `launch report {context.folder.path}` tries again.")
-        if failure := outcome.failure:
-            context.console.warn(f"{failure.task or 'the cluster'}: {failure.reason}")
-    context.console.close(keep_waiting=lambda: not context.signal)
-    return outcome
+class Run:
+    def __init__(self, request: Request) -> None:
+        self._request, self._began = request, time.time()
+        folder = RunFolder.create(request.out, Path(request.script).stem or "cluster")
+        self._console = Console(request.quiet, request.verbose)
+        self._journal = Journal(folder, self._console)
+        self._backend = backends.for_spec(request.spec)
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._is_released = False
+        self.signals = Signals(self._post, self._backend.signals_every_process)
 
+    def release(self) -> None:
+        """End a cluster that lives inside another program. Any thread may call it."""
+        self._is_released = True
+        self._post(Release())
 
-def _attempts(context: Context, on_ready: Callable[[Roster], None]) -> Outcome:
-    spec = context.spec
-    nodes = context.backend.allocate(lambda status: _keep_waiting(context, status))
-    planned = plan.tasks(spec, nodes, with_script=bool(context.request.script))
-    outcome = Outcome()
-    if any(task.machine != LOCALHOST and task.run != "attached" for task in planned):
-        context.console.warn(_OPEN_PORTS)
-    for number in range(spec.restarts + 1):
-        if context.signal or context.dismissed:
-            break
+    def supervise(self, on_ready: Callable[[plan.Cluster], None] = lambda _: None) -> Outcome:
+        request, spec, journal = self._request, self._request.spec, self._journal
+        command = [encodable(word) for word in resolved.without_secrets([request.script, *request.arguments])]
+        version = launcher.__version__
+        journal.record(RunBegan(FORMAT, version, command, spec.backend, request.trace, time=self._began))
+        with contextlib.suppress(OSError):  # The event log reports a full disk.
+            journal.folder.write("spec.yaml", resolved.to_yaml(spec, {}))
+        for warning in spec.warnings():
+            journal.notice(warning)
+        try:
+            outcome = self._run_cluster(on_ready)
+        except LaunchError as error:
+            outcome = Outcome(error.exit_code, Failure(None, str(error)))
+        finally:
+            self._backend.release()
+        status: Status = "failed" if outcome.failure else "succeeded"
+        status = "interrupted" if outcome.is_interrupted else status
+        journal.record(RunEnded(status, outcome.exit_code, outcome.failure))
+        self._report(outcome)
+        self._console.close(keep_waiting=lambda: not (self.signals.first or outcome.is_interrupted))
+        return outcome
+
+    def _post(self, message: Message) -> None:
+        self._inbox.put((None, message))
+
+    def _run_cluster(self, on_ready: Callable[[plan.Cluster], None]) -> Outcome:
+        spec, backend, journal = self._request.spec, self._backend, self._journal
+        nodes = backend.allocate(self._keep_waiting)
+        if number := self.signals.first:
+            return Outcome(128 + number, is_interrupted=True)
+        if self._is_released:
+            return Outcome()
+        planned = plan.tasks(spec, nodes, with_script=bool(self._request.script))
+        ours = {"tf-launch": launcher.__version__, "TensorFlow": versions.tensorflow()}
+        cluster, links = ClusterState(spec, planned, backend, ours), Links(backend, self._inbox)
+        self.signals.local_agent = links.local_pid
+        if set(cluster.hosts) != {LOCALHOST}:
+            self._console.warn(_OPEN_PORTS)
+            self.signals.on_suspend = _SUSPENDED.format(spec.freeze_timeout)
         count = plural(sum(bool(task.job) for task in planned), "task")
-        context.console.say(f"starting {count}; the run folder is {context.folder.path}")
-        outcome = Attempt(context, planned, number).run(on_ready)
-        context.record(AttemptEnded(outcome.failure))
-        if not (outcome.restart and outcome.failure) or context.signal:
-            break
-        pause_s = min(_LONGEST_BACK_OFF_S, _FIRST_BACK_OFF_S * 2 ** min(number, 10))
-        context.console.warn(
-            f"{outcome.failure.task or 'the cluster'}: {outcome.failure.reason}. "
-            f"Restart {number + 1} of {spec.restarts} in {pause_s:g} s."
-        )
-        deadline = time.monotonic() + pause_s
-        while not context.signal and (left_s := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(queue.Empty):
-                context.inbox.get(timeout=min(0.2, left_s))
-    return outcome
+        self._console.say(f"starting {count}; the run folder is {journal.folder.path}")
+        spawner = Spawner(self._request, cluster, links, journal)
+        loop = Loop(Policy(cluster), self._inbox, links, spawner, journal)
+        outcome = loop.run(lambda: on_ready(spawner.cluster_spec()))
+        spawner.staging.tell_what_stays()
+        return outcome
 
+    def _keep_waiting(self, status: str) -> bool:
+        if status:
+            self._console.say(status)
+        return not (self.signals.first or self._is_released)
 
-def _keep_waiting(context: Context, status: str) -> bool:
-    if status:
-        context.console.say(status)
-    return not (context.signal or context.dismissed)
+    def _report(self, outcome: Outcome) -> None:
+        """The job's own result stands, whatever happens here."""
+        try:
+            self.signals.is_reporting = True
+            self._publish()
+            self.signals.is_reporting = False
+        except (Exception, KeyboardInterrupt) as error:
+            self.signals.is_reporting = False
+            why = f"could not be made ({error!r})" if isinstance(error, Exception) else "was interrupted"
+            self._console.warn(f"the report {why}. `launch report {self._journal.folder.path}` tries again.")
+            if failure := outcome.failure:
+                self._console.warn(f"{failure.task or 'the cluster'}: {failure.reason}")
 
+    def _publish(self) -> None:
+        from launcher import reports
+        from launcher.reports import terminal
 
-def _report(context: Context) -> None:
-    from launcher import reports
-    from launcher.reports import terminal
-
-    report = reports.publish(context.folder, context.ledger, context.console.warn)
-    if context.request.script:
-        context.warn_once(*report.warnings)
-        if not context.console.quiet:
-            context.console.show(terminal.summary(report, context.folder.path, stream=2))
-        context.console.show(terminal.failure(report, stream=2))
+        journal, console = self._journal, self._console
+        report = reports.publish(journal.folder, journal.ledger, console.warn)
+        if self._request.script:
+            journal.warn_once(*report.warnings)
+            if not console.quiet:
+                console.show(terminal.summary(report, journal.folder.path, stream=2))
+            console.show(terminal.failure(report, stream=2))

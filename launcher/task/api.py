@@ -27,7 +27,10 @@ def devices_of(cluster: dict[str, list[str]], job: str | None) -> list[str]:
 def session(graph: Any = None, config: Any = None) -> Any:
     """A `tf.compat.v1.Session` on the cluster, whose variables no other session sees."""
     if "LAUNCH_RUN_DIR" in os.environ and "LAUNCH_TARGET" not in os.environ:
-        raise RuntimeError("no task of this cluster is a server; use a spec such as `cluster: {local: 4}`")
+        raise RuntimeError(
+            "no task of this cluster is a server; give its jobs `run: server`, or use a spec such as "
+            "`cluster: {local: 4}`"
+        )
     return session_at(os.environ.get("LAUNCH_TARGET", ""), graph, config)
 
 

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from launcher import listeners
+from launcher.agent import port_lock
 from launcher.events import Message, Note, Notice
 from launcher.protocol import Lines, Lock, decode, encode, write_all
 from launcher.text import encodable
@@ -25,7 +25,7 @@ class Channel:
     def __init__(self, fd: int, task: str) -> None:
         self.task = task
         self.connected = True
-        self.handlers: dict[type[Message], Callable[[Any], None]] = {Lock: lambda _: listeners.lock()}
+        self.handlers: dict[type[Message], Callable[[Any], None]] = {Lock: lambda _: port_lock.lock()}
         self.on_tick: list[Callable[[], None]] = []
         self.listener = 0  # its thread
         self._noted: set[str] = set()
@@ -66,7 +66,7 @@ class Channel:
                 chunk = b""
                 with contextlib.suppress(OSError):
                     chunk = os.read(self._fd, 4096)
-                if not chunk:  # The agent and its warden were both killed.
+                if not chunk:  # The agent and its reaper were both killed.
                     os.killpg(0, signal.SIGKILL)
                 for message in map(decode, lines.feed(chunk)):
                     if handler := self.handlers.get(type(message)):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from launcher.protocol import Start
+from launcher.protocol import Spawn
 
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, and almost never used by programs.
+MOST_TASKS = 60  # in one request, which can carry 253 descriptors
 GRPC_OPTIONS = "TF_GRPC_DEFAULT_OPTIONS"
 _GRPC_DEFAULTS = (
     "grpc.enable_http_proxy=0",  # A proxy variable silently stalls even a cluster on localhost.
@@ -25,9 +26,9 @@ class Descriptors(NamedTuple):
 
 
 class Orders(Struct):
-    start: Start
-    descriptors: list[Descriptors]
+    spawn: Spawn
     fork: bool
+    is_for_servers: bool  # alone
     hold_at_import: bool
     open_files: int
 

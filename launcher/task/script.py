@@ -10,18 +10,17 @@ import os
 import signal
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from launcher import listeners
-from launcher.protocol import Go, Lingering, Process, Raised
-from launcher.task import hooks, imports, keras, spinning
+from launcher.agent import port_lock
+from launcher.protocol import Abandon, Exiting, Go, Lingering, Process, Raised
+from launcher.task import exceptions, hooks, imports, keras, spinning
 from launcher.task.channel import Channel
-from launcher.task.joining import chief, contexts, servers, sessions
+from launcher.task.joining import chief, config, contexts, servers, sessions
 from launcher.task.orders import STACK_SIGNAL, Orders
+from launcher.task.stacks import Inspector
 from launcher.task.tracing import functions, inputs, scheduled
 from launcher.task.tracing import recorder as recording
 from launcher.task.tracing.profiler import Profiler
@@ -29,30 +28,23 @@ from launcher.task.tracing.sessions import SessionTimer
 from launcher.task.tracing.windows import Windows
 from launcher.task.workers import implicit, own_loops
 from launcher.task.workers.membership import Membership
-from launcher.text import encodable, headline
-
-_OUR_FOLDER = str(Path(__file__).parent)
-_PEER_ERRORS = {"AbortedError", "CancelledError", "DeadlineExceededError", "UnavailableError"}
-_PEER_WORDS = (
-    "Collective ops is aborted",
-    "mismatch in the collective",
-    "oordination service",
-    "GRPC error information",
-    "Socket closed",
-)
 
 
 def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> None:
     go = threading.Event()
     channel.handlers[Go] = lambda _: go.set()
-    tracing = orders.start.trace
-    profiler = Profiler(channel, orders.start.scratch, tracing != "all")
+    tracing = orders.spawn.trace
+    profiler = Profiler(channel, orders.spawn.scratch, tracing != "all")
     windows = Windows(channel, profiler, tracing, process.lead)
     recorder = recording.active = recording.Recorder(channel, windows)
     own_servers: list[Any] = []
-    membership = Membership(channel, orders.start.shared_seed, orders.start.gradient_type)
+    membership = Membership(channel, orders.spawn.shared_seed, orders.spawn.gradient_type)
     ended_well = is_awaited = False
     faulthandler.register(STACK_SIGNAL, stack_fd)
+    path = os.path.join(os.getcwd(), orders.spawn.script)
+    Inspector(channel, path)
+    config.watch(channel)
+    channel.handlers[Abandon] = _die_unless_handled
     channel.listen_in_background()
 
     @atexit.register  # Registered first, so it runs after the script's own handlers.
@@ -67,6 +59,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             if channel.connected:
                 go.wait()
             membership.finish_leaving()
+        else:
+            channel.send(Exiting())
 
     @hooks.around(os, "_exit")
     def exit_at_once(original: hooks.Function, code: int) -> None:
@@ -76,8 +70,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             original(code)
 
     def lock() -> None:
-        if orders.start.closed and sys.platform == "linux":
-            listeners.lock()
+        if orders.spawn.closed and sys.platform == "linux":
+            port_lock.lock()
 
     def on_joined() -> None:
         lock()
@@ -113,7 +107,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     if not orders.hold_at_import:
         go.wait()
     try:
-        _execute(orders.start.script, process.args or [], channel)
+        _execute(path, [orders.spawn.script, *(process.args or [])], channel)
         ended_well = True
     except SystemExit as stop:
         ended_well = not stop.code
@@ -124,14 +118,19 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
         is_awaited = ended_well and membership.begin_leaving()
 
 
-def _execute(script: str, args: list[str], channel: Channel) -> None:
-    path = os.path.join(os.getcwd(), script)
+def _die_unless_handled(_: Abandon) -> None:
+    """MultiWorkerMirroredStrategy takes SIGTERM for itself, and then does nothing."""
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _execute(path: str, argv: list[str], channel: Channel) -> None:
     main = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
     vars(main)["__annotations__"] = {}
     sys.modules["__main__"] = main
-    sys.argv[:] = [script, *args]
+    sys.argv[:] = argv
     sys.orig_argv[1:] = sys.argv
     if not sys.flags.safe_path:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -146,42 +145,5 @@ def _execute(script: str, args: list[str], channel: Channel) -> None:
         raise
     except BaseException as error:
         code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-        _report(error, code, channel)
+        exceptions.report(error, code, channel, path)
         sys.exit(code)
-
-
-def _report(error: BaseException, code: int, channel: Channel) -> None:
-    """The supervisor decides whose traceback is the cause, and shows that one alone."""
-    _hide_our_frames(error)
-    text = "".join(traceback.format_exception(error))
-    if sys.excepthook is not sys.__excepthook__ or not channel.connected:
-        sys.excepthook(type(error), error, error.__traceback__)
-    # A collective in a `finally` fails because of the error before it, and that one is the cause.
-    if _is_from_peer(error, text) and "mismatch in the collective" in text:
-        earlier: BaseException | None = error
-        while earlier and _is_from_peer(earlier, text):
-            earlier = earlier.__context__
-        if earlier:  # TensorFlow leaves it out of the traceback.
-            _hide_our_frames(error := earlier)
-            text = "".join(traceback.format_exception(error))
-    name, message, from_peer = type(error).__name__, headline(str(error)), _is_from_peer(error, text)
-    summary = f"raised {name}: {message}" if message else f"raised {name}"
-    channel.send(Raised(code, encodable(summary[:300]), encodable(text[-200_000:]), from_peer))
-
-
-def _is_from_peer(error: BaseException, text: str) -> bool:
-    is_known = type(error).__name__ in _PEER_ERRORS or any(word in text for word in _PEER_WORDS)
-    return type(error).__module__.startswith("tensorflow") and is_known
-
-
-def _hide_our_frames(error: BaseException) -> None:
-    kept = None
-    entries = []
-    entry = error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    for entry in reversed(entries):
-        if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
-            kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = kept

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, cast
 
-from launcher import listeners
-from launcher.protocol import USER_SIGNALS, Process, Serving, Start
+from launcher.agent import port_lock
+from launcher.protocol import USER_SIGNALS, Process, Serving, Spawn
 from launcher.task import hooks
 from launcher.task.channel import Channel
 from launcher.task.tracing.profiler import Profiler
@@ -24,12 +24,12 @@ def start(cluster: dict[str, list[str]], job: str, index: int, closed: bool) -> 
     # It listens on every interface from here on, but answers nobody before start().
     server = tf.distribute.Server(cluster, job_name=job, task_index=index, protocol="grpc", start=False)
     if closed and sys.platform == "linux":
-        listeners.lock()
+        port_lock.lock()
     server.start()
     return server
 
 
-def run(order: Start, process: Process, channel: Channel) -> None:
+def run(order: Spawn, process: Process, channel: Channel) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text(f"{process.job}:{process.index}")  # What `top` shows.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

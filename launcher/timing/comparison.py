@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
 def steps(before: StepBook, after: StepBook) -> list[StepChange]:
     """By their periods, so that a change in what a step waits for counts as well."""
-    old, new = ({row.name: book.foremost(row.name)[1] for row in book.rows()} for book in (before, after))
+    old, new = ({row.name: book.leading(row.name)[1] for row in book.rows()} for book in (before, after))
     with_gaps = all(tally.knows_states for tally in (*old.values(), *new.values()))  # Earlier runs have none.
     changes = []
     for name in new | old:

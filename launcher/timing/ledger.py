@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from launcher import events
 from launcher.text import short_name
 from launcher.timing.metrics import MetricBook
-from launcher.timing.model import AttemptRow, Phase
+from launcher.timing.model import AttemptRow, Phase, Replacement
 from launcher.timing.recordings import MOST_OPS, Recordings
 from launcher.timing.series import Point, Thinned
 from launcher.timing.steps import StepBook
@@ -32,6 +32,7 @@ class Ledger:
         self.end: events.RunEnded | None = None
         self.began = self.latest = 0.0
         self.damaged_lines = 0
+        self._leads = 0  # Each numbers its windows and graphs from 1.
         self.joined = False
         self.attempts: list[AttemptRow] = []
         self.tasks: dict[str, TaskAccount] = {}
@@ -63,6 +64,18 @@ class Ledger:
                 self.run, self.recordings.room = event, MOST_OPS[event.trace]
             case events.AttemptBegan():
                 self._begin_attempt(event, elapsed_s)
+            case events.Shrunk():
+                attempt.absent_hosts = event.absent
+                self._place(event.tasks)
+            case events.Replaced():
+                attempt.replacements.append(Replacement(event.task, event.reason, elapsed_s))
+                self._leads += event.task == self.steps.lead
+            case events.Returned():
+                for each in attempt.replacements:
+                    if each.task == event.task and each.away_s is None:
+                        each.away_s = round(elapsed_s - each.lost_s, 3)
+            case events.Started() if event.task in self.tasks:
+                self._begin_life(event.task)
             case events.PhaseEnded():
                 before_s = attempt.began_s + sum(phase.seconds for phase in attempt.phases)
                 attempt.phases.append(Phase(event.name, max(0.0, round(elapsed_s - before_s, 3))))
@@ -84,11 +97,11 @@ class Ledger:
                 is_lead = event.task == self.steps.lead
                 self.metrics.add(event, elapsed_s, "" if is_lead else f" ({short_name(event.task)})")
             case events.Graph():
-                self.recordings.describe(event, len(self.attempts))
+                self.recordings.describe(event, self._leads)
             case events.Note() if len(self.notes) < _MOST_NOTICES:
                 self.notes[event.text] = None
             case events.Trace() | events.Profile():
-                self.recordings.add(event, len(self.attempts), self._offset_us)
+                self.recordings.add(event, self._leads, self._offset_us)
             case events.Notice() if len(self.notices) < _MOST_NOTICES:
                 self.notices.append(event.text)
             case events.AttemptEnded():
@@ -102,15 +115,24 @@ class Ledger:
 
     def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
         self.attempts.append(AttemptRow(elapsed_s, 0, [], None))
-        self.steps.restart()
+        self._leads += 1
         self.metrics.restart()
         self.training.plan(event)
+        self._place(event.tasks)
         for planned in event.tasks:
-            task = self.tasks.setdefault(planned.name, TaskAccount(planned))
-            if task.cpu_s is not None:
-                task.earlier_cpu_s, task.cpu_s, task.sampled = task.earlier_cpu_s + task.cpu_s, 0, None
+            self._begin_life(planned.name)
+
+    def _place(self, tasks: list[events.Planned]) -> None:
+        self.attempts[-1].hosts = {planned.name: planned.host for planned in tasks}
+        for planned in tasks:
+            self.tasks.setdefault(planned.name, TaskAccount(planned)).planned = planned
             if planned.lead:
                 self.steps.lead = planned.name
+
+    def _begin_life(self, name: str) -> None:
+        self.steps.restart(name)
+        if (task := self.tasks[name]).cpu_s is not None:
+            task.earlier_cpu_s, task.cpu_s, task.sampled = task.earlier_cpu_s + task.cpu_s, 0, None
 
 
 def _add_usage(task: TaskAccount, when: float, cpu_s: float, resident_mb: float) -> None:

@@ -134,11 +134,21 @@ class Phase(Struct):
     seconds: float
 
 
+class Replacement(Struct):
+    task: str
+    reason: str
+    lost_s: float  # since the run began
+    away_s: float | None = None  # until its replacement was ready
+
+
 class AttemptRow(Struct):
     began_s: float
     wall_s: float
     phases: list[Phase]
     failure: Failure | None
+    hosts: dict[str, str] = {}  # of its tasks
+    absent_hosts: dict[str, str] = {}  # and why
+    replacements: list[Replacement] = []
 
 
 class ClockRow(Struct):

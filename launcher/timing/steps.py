@@ -25,19 +25,19 @@ class StepBook:
             by_task[steps.task].add(calls, steps.time)
             self._growths[steps.task] += calls.grew
 
-    def restart(self) -> None:
-        """Each attempt warms up anew, so each has a first call to leave out."""
+    def restart(self, task: str) -> None:
+        """Each process warms up anew, so each has a first call to leave out."""
         for by_task in self.tallies.values():
-            for tally in by_task.values():
-                tally.is_warm = False
+            if task in by_task:
+                by_task[task].is_warm = False
 
-    def foremost(self, name: str) -> tuple[str, Tally]:
+    def leading(self, name: str) -> tuple[str, Tally]:
         """The lead's calls, or else those of the first task by name."""
         task = self.lead if self.lead in self.tallies[name] else min(self.tallies[name])
         return task, self.tallies[name][task]
 
     def by_name(self) -> dict[str, Tally]:
-        return {name: tally for name in self.tallies if (tally := self.foremost(name)[1]).count}
+        return {name: tally for name in self.tallies if (tally := self.leading(name)[1]).count}
 
     @property
     def peers(self) -> set[str]:
@@ -61,7 +61,7 @@ class StepBook:
         return list(map(self._row, order))
 
     def _row(self, name: str) -> StepRow:
-        task, tally = self.foremost(name)
+        task, tally = self.leading(name)
         usual, gaps = tally.usual, tally.gaps
         mean_ms = usual.mean_ms or tally.total_us / tally.count / 1000
         row = StepRow(

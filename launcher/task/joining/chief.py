@@ -6,6 +6,7 @@ Needs `SessionManager._recovery_wait_secs`.
 from typing import Any
 
 from launcher.task.hooks import Function, around
+from launcher.task.tracing.pace import untimed
 
 
 def install() -> None:
@@ -15,4 +16,5 @@ def install() -> None:
     def wait_for_chief(original: Function, manager: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(manager, "_recovery_wait_secs", None) == 30:
             manager._recovery_wait_secs = 1
-        return original(manager, *args, **kwargs)
+        with untimed():  # Asking whether the chief is ready is no step of the job's.
+            return original(manager, *args, **kwargs)

@@ -19,6 +19,7 @@ class Pace:
         "has_stepped",
         "ident",
         "input",
+        "is_untimed",
         "iterator",
         "kind",
         "tracing",
@@ -32,6 +33,7 @@ class Pace:
         self.kind: ThreadKind = "main" if is_main else "helper" if is_helper else "other"
         self.ident = threading.get_ident()
         self.input = self.tracing = 0
+        self.is_untimed = False
         self.warmings = 0  # calls that built a graph
         self.body: Any = None  # the turn of an eager loop that is under way, unless it proves to hold a step
         self.iterator, self.has_stepped = 0, False  # the id of the last one read, and whether a step followed
@@ -60,6 +62,17 @@ class _Disturbance:
 
 
 disturbance = _Disturbance()
+
+
+@contextlib.contextmanager
+def untimed() -> Iterator[None]:
+    """For Session calls that are not the job's own."""
+    pace = local.pace
+    before, pace.is_untimed = pace.is_untimed, True
+    try:
+        yield
+    finally:
+        pace.is_untimed = before
 
 
 @contextlib.contextmanager

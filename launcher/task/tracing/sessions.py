@@ -96,7 +96,7 @@ class SessionTimer:
         self, session: Any, fetches: Any, feeds: Any, call: Function, options: Any, metadata: Any
     ) -> Any:
         self._recorder.windows.session_used()
-        if pace.local.pace.call:  # Part of a Keras step.
+        if pace.local.pace.call or pace.local.pace.is_untimed:  # The first is part of a Keras step.
             return call(options, metadata)
         step = self._step(session, fetches)
         before, self._graph = self._graph, (id(session.graph), session.graph.version)

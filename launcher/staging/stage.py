@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher.events import Message, Notice
-from launcher.files import MOST_BYTES, pieces, write_piece
 from launcher.protocol import File
+from launcher.staging.transfer import MOST_BYTES, pieces, write_piece
 from launcher.text import size
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from launcher.errors import InputError
-from launcher.files import MOST_BYTES
+from launcher.staging.transfer import MOST_BYTES
 from launcher.text import size
 
 MOST_FILES = 20_000

@@ -1,5 +1,6 @@
 """Asking a TensorFlow server over gRPC whether it is ready, who it is, and whether it still answers."""
 
+import contextlib
 import re
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from launcher.text import task_name
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # Or a new server would inherit the back-off of the lost one.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 200),
 ]
@@ -23,6 +25,9 @@ _LAST_ANSWER_S = 1.5
 class Server:
     def __init__(self, address: str) -> None:
         self._channel = grpc.insecure_channel(address, _OPTIONS)
+
+    def close(self) -> None:
+        self._channel.close()
 
     def identify(self, timeout: float, wait: bool = True) -> str | None:
         """The name of the task that answers, or None. A TCP connect would succeed too early."""
@@ -48,24 +53,31 @@ class Server:
         return call(b"", timeout=timeout, wait_for_ready=wait_for_ready)
 
 
-def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) -> None:
-    """Report one server ready, then return only once it is lost. With `once`, ask a single time."""
-    server = Server(probe.address)
+def watch(probe: Probe, is_wanted: Callable[[], bool], send: Callable[[Message], None]) -> None:
+    """Report one server ready, and then when it is lost. With `once`, ask a single time."""
+    with contextlib.closing(Server(probe.address)) as server:
+        _watch(server, probe, is_wanted, lambda message: send(message) if is_wanted() else None)
+
+
+def _watch(
+    server: Server, probe: Probe, is_wanted: Callable[[], bool], send: Callable[[Message], None]
+) -> None:
+    freeze_timeout = probe.freeze_timeout
     gone = f"went away: nothing answers at {probe.address} any more"
     if probe.once:
         if server.ping(_LAST_ANSWER_S) != grpc.StatusCode.UNIMPLEMENTED:
-            send(Lost(gone, task=probe.task))
+            send(Lost(gone, probe.life, task=probe.task))
         return
-    while (name := server.identify(timeout=10)) is None:
+    while (name := server.identify(timeout=10)) is None and is_wanted():
         time.sleep(0.1)
     if name != probe.task:
         reason = f"{probe.address} is {name}; give each task the address that its server was started with"
         send(Refused(reason, task=probe.task))
         return
-    send(Ready(task=probe.task))
+    send(Ready(probe.life, task=probe.task))
     interval = min(0.25 if probe.attached else 1, freeze_timeout / 4)
     silent_s, was_refused = 0.0, False
-    while True:
+    while is_wanted():
         began = time.monotonic()
         status = server.ping(timeout=2 * interval)
         time.sleep(max(0, began + interval - time.monotonic()))
@@ -80,5 +92,5 @@ def watch(probe: Probe, freeze_timeout: float, send: Callable[[Message], None]) 
             reason = f"froze or was cut off: no answer at {probe.address} for {freeze_timeout:g} s"
         else:
             continue
-        send(Lost(reason, task=probe.task))
+        send(Lost(reason, probe.life, task=probe.task))
         return

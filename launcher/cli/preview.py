@@ -1,24 +1,25 @@
 """What `launch check` prints."""
 
-from launcher import plan
+from launcher import backends, plan
 from launcher.spec import Spec
 from launcher.spec.address import LOCALHOST
 from launcher.text import columns, listing, plural
 
 
 def describe(spec: Spec) -> str:
-    planned = plan.tasks(spec)
+    planned, elsewhere = plan.tasks(spec), backends.for_spec(spec).counted_tasks_run_on
     rows = [["task", "runs", "address", ""]]
     for task in planned:
         job = spec.cluster.get(task.job)
         address = str(task.address or "this machine")
-        if job and spec.backend == "slurm" and isinstance(job.tasks, int):
-            address = "a Slurm node"
+        if job and elsewhere and isinstance(job.tasks, int):
+            address = elsewhere
         if task.address and not task.address.port:
             address += ", a free port"
         remarks = ["has stdin and stdout"] if task.lead else []
         remarks += [plural(job.threads, "thread")] if job and job.threads else []
         remarks += [plural(job.gpus, "GPU")] if job and job.gpus else []
+        remarks += ["replaced if lost"] if job and job.replace else []
         rows.append(
             [task.name, task.run.replace("attached", "server (already up)"), address, ", ".join(remarks)]
         )
@@ -26,8 +27,11 @@ def describe(spec: Spec) -> str:
     lines[-1] += f" The run ends with {listing([task.name for task in planned if task.waited], 4)}."
     if spec.data_parallel:
         lines.append("Keras's fit, evaluate and predict are shared out among the workers.")
+    for name, job in spec.cluster.items():
+        if job.min_tasks:
+            lines.append(f"A restart may go on with {plural(job.min_tasks, 'task')} of {name}.")
     if spec.pin:
         lines.append("Each task is pinned to cores of its own.")
-    if spec.expose or spec.backend == "slurm" or any(task.machine != LOCALHOST for task in planned):
+    if spec.expose or elsewhere or any(task.machine != LOCALHOST for task in planned):
         lines.append("The servers' ports are open to the network, and take orders from anybody on it.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *spec.warnings()])

@@ -1,6 +1,6 @@
 """Sees to it that no process outlives a run.
 
-An agent is two processes. The outer one, the warden, only waits; the inner one does the work. Both
+An agent is two processes. The outer one, the reaper, only waits; the inner one does the work. Both
 adopt orphans, so whichever of them dies, the other finds every descendant, daemons too, and kills it.
 """
 
@@ -12,6 +12,7 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable, Collection
 from typing import NoReturn
 
 import psutil
@@ -19,40 +20,63 @@ import psutil
 from launcher.protocol import USER_SIGNALS
 
 _PR_SET_CHILD_SUBREAPER = 36
-# What Ctrl-C, a lost terminal or Slurm sends. The agent passes these on; the warden outlasts them.
+# What Ctrl-C, a lost terminal or Slurm sends. The agent passes these on; the reaper outlasts them.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def split(scratch: str) -> int:
-    """Returns in the inner process only, with a pipe that has the warden's signals and ends with it."""
+    """Returns in the inner process only, with a pipe that has the reaper's signals and ends with it."""
     _adopt_orphans()
     for number in (*STOP_SIGNALS, *USER_SIGNALS):
         signal.signal(number, lambda *_: None)
-    warden_alive, warden_end = os.pipe()
+    reaper_alive, reaper_end = os.pipe()
     agent_alive, agent_end = os.pipe()
     if os.fork():
         # With cgroups, Slurm signals only the process that it started.
         for number in (signal.SIGTERM, *USER_SIGNALS):
-            signal.signal(number, lambda number, _: os.write(warden_end, bytes([number])))
+            signal.signal(number, lambda number, _: os.write(reaper_end, bytes([number])))
         os.close(agent_end)
         _keep_watch(agent_alive, scratch)
-    os.close(warden_end)
+    os.close(reaper_end)
     os.close(agent_alive)
     os.setsid()
     _adopt_orphans()
-    return warden_alive
+    return reaper_alive
 
 
-def kill_descendants() -> None:
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def kill_descendants(spare: Collection[int] = (), reap: Callable[[], None] = _reap) -> None:
     deadline = time.monotonic() + 10  # A process stuck in the kernel dies when it comes back.
-    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in descendants:
+    while time.monotonic() < deadline:
+        if not (
+            doomed := [each for each in psutil.Process().children(recursive=True) if each.pid not in spare]
+        ):
+            return
+        for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.005)
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        reap()
+
+
+def kill_session(leader: int | None) -> None:
+    """What one task left behind. Its daemons have sessions of their own, and live until the attempt ends."""
+    killed = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == leader != process.pid:
+                process.kill()
+                killed.append(process)
+    deadline = time.monotonic() + 1
+    for process in killed:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
 
 
 def leave_nothing(scratch: str) -> None:

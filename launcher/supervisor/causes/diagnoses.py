@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from launcher.plan import Task
+from launcher.spec.model import CHIEF_JOBS
+from launcher.supervisor.tasks import TaskRecord
 from launcher.text import listing
 
 _TF1_NAMES = (
@@ -14,9 +15,16 @@ _TF1_NAMES = (
     "|rnn_cell|dynamic_rnn|disable_eager_execution|disable_v2_behavior|get_or_create_global_step"
 )
 
+OWN_CONFIG = (
+    "The script overwrites TF_CONFIG, so it does not use the cluster that launch made for it. "
+    "Remove that assignment, or use os.environ.setdefault."
+)
+_NO_SERVER = r"no server at (\S+)"
+_PORT_HELD = "Could not start gRPC server"
+
 # A pattern in the failure's text, and the advice; {0} is the pattern's first group.
 TABLE = {
-    r"no server at (\S+)": (
+    _NO_SERVER: (
         "The script dials {0}, where the spec has no server. {servers} Use the address in $LAUNCH_TARGET "
         "or $TF_CONFIG, or give a server task that address in the spec."
     ),
@@ -24,10 +32,6 @@ TABLE = {
     r"|Unable to find a context_id|No worker known as|Could not find device": (
         "The script asks for a device that it cannot reach. The spec has: {devices}. Use one of these, or "
         "add the task to the spec. An eager script must first call tf.config.experimental_connect_to_cluster."
-    ),
-    r"Could not start gRPC server": (
-        "The script starts a server on a port that is already held. {servers} If the script starts its own "
-        "servers, give those jobs `run: script` in the spec; if not, remove its tf.distribute.Server."
     ),
     r"(?s)keras.*pass this dataset to\W+ClusterCoordinator\.create_per_worker_dataset": (
         "Keras 3's fit() does not work under ParameterServerStrategy. Remove the strategy, and use only "
@@ -67,6 +71,10 @@ TABLE = {
     ),
     r"BrokenPipeError": "Whatever read the job's output, such as `head`, closed it early.",
     r"No space left on device": "A disk is full. Free some space, or move the run with --out DIR.",
+    r"killed by SIGKILL.*: out of memory": (
+        "The kernel killed it to free memory. Use fewer tasks on this host or smaller tensors, or raise the "
+        "limit of its container or allocation."
+    ),
     r"killed by SIGKILL": (
         "A person, a scheduler or the kernel killed it. If `dmesg` shows that memory ran out, use fewer "
         "tasks on this host, or smaller tensors."
@@ -78,14 +86,50 @@ _NO_EVIDENCE = re.compile(
 )
 
 
-def diagnose(text: str, planned: Sequence[Task], addresses: Sequence[str]) -> str | None:
-    """`addresses` are those of the tasks that run a server."""
+def diagnose(text: str, tasks: Sequence[TaskRecord]) -> str | None:
     text = _NO_EVIDENCE.sub("", text)
+    if advice := _wrong_roles(text, tasks):
+        return advice
+    addresses = [str(task.address) for task in tasks if not task.is_script]
     for pattern, advice in TABLE.items():
         if match := re.search(pattern, text):
             return advice.format(
                 *match.groups(),
-                devices=listing([task.name for task in planned if task.job], 16),
+                devices=listing([task.name for task in tasks if task.plan.job], 16),
                 servers=f"Its servers are at {listing(addresses)}." if addresses else "No task is a server.",
             )
     return None
+
+
+def _wrong_roles(text: str, tasks: Sequence[TaskRecord]) -> str | None:
+    """For a script and a spec that disagree on who listens where."""
+    dialled, is_held = re.search(_NO_SERVER, text), _PORT_HELD in text
+    if not (
+        dialled or is_held or re.search("without starting its server|join the cluster|oordination", text)
+    ):
+        return None
+    if any(task.has_own_config for task in tasks):
+        return OWN_CONFIG
+    scripts = [task for task in tasks if task.is_script and task.address]
+    jobs = dict.fromkeys(task.plan.job for task in scripts if task.plan.job not in (*CHIEF_JOBS, "evaluator"))
+    dials_script = dialled and any(
+        task.address and dialled[1].endswith(f":{task.address.port}") for task in scripts
+    )
+    if jobs and (dials_script or (is_held and "_connect_to_cluster" in text)):
+        return (
+            "This is a coordinator's script, which needs servers, but the spec runs it on "
+            f"{listing(list(jobs))} too. Give each of those jobs `run: server`."
+        )
+    if not is_held:
+        return None
+    addresses = [str(task.address) for task in tasks if not task.is_script]
+    starter = "tf.distribute.Server" if "server_lib.py" in text else "strategy"
+    if addresses:
+        return (
+            f"The script's {starter} needs a port that is already held, and the spec's servers are at "
+            f"{listing(addresses)}. If the script is to be those tasks, give those jobs `run: script`."
+        )
+    return (
+        f"The script's {starter} needs a port that is already held. Each task must start one server only, "
+        "with its own job name and index, as in $TF_CONFIG."
+    )

@@ -1,4 +1,4 @@
-"""Agents on this machine. The other backends change a few of these answers."""
+"""What a back end answers. These are the answers for this machine; the others change a few."""
 
 import shlex
 import socket
@@ -15,6 +15,10 @@ _AGENT = "import sys; sys.path[:] = filter(None, sys.path); from launcher.agent.
 
 
 class Backend:
+    # Its scheduler signals every process of a job at once, and may do so twice.
+    signals_every_process = False
+    counted_tasks_run_on = ""  # if not on this machine
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
 
@@ -44,7 +48,7 @@ class Backend:
         if chosen := self.spec.host(task.machine).address:
             return Address.parse(chosen).host
         if set(hosts) == {LOCALHOST}:
-            keeps_name = self.spec.backend == "attach" or self.spec.expose or task.address.is_loopback
+            keeps_name = self.spec.attaches or self.spec.expose or task.address.is_loopback
             return task.address.host if keeps_name else LOCALHOST
         if task.machine != LOCALHOST:
             return self._remote_name(task.address.host, hosts[task.machine])

@@ -1,16 +1,19 @@
-"""Which of several failures is the cause, and which are its consequences."""
+"""Messages to faults, and which of several faults is the cause."""
 
+import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.errors import CLUSTER_FAILED
 from launcher.events import Exited
-from launcher.protocol import Raised
-from launcher.text import signal_name
+from launcher.protocol import Lost, Raised, Refused
+from launcher.supervisor.tasks import TaskRecord
+from launcher.text import shorten, signal_name, without_colour
 
 # A dying task's sockets close before it can be reaped, so its peers may be heard from first.
 _HEAD_START_S = 0.3
+_NATIVE_FRAME = re.compile(r"\s+@\s+0x[0-9a-f]+ |\*\*\* Check failure stack trace")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Fault:
     traceback: str = ""
     diagnosis: str | None = None
     is_scripts_own: bool = False  # it would only happen again
+    is_hang: bool = False
+    stacks: str = ""
 
 
 def cause(faults: Iterable[Fault]) -> Fault:
@@ -42,16 +47,33 @@ def of_exception(raised: Raised) -> Fault:
     )
 
 
-def of_exit(exited: Exited, is_script: bool, last_lines: str) -> Fault | None:
-    if is_script and exited.code == -signal.SIGPIPE:
+def of_exit(exited: Exited, task: TaskRecord) -> Fault | None:
+    if task.is_script and exited.code == -signal.SIGPIPE:
         return Fault(exited.task, "ended because its output was closed", exited.time, 128 + signal.SIGPIPE)
-    if is_script and exited.code >= 0:
+    if task.is_script and exited.code >= 0:
         reason = f"exited with code {exited.code}"
         return (
             Fault(exited.task, reason, exited.time, exited.code, is_scripts_own=True) if exited.code else None
         )
     how = f"killed by {signal_name(-exited.code)}" if exited.code < 0 else f"exited with code {exited.code}"
     # TensorFlow's coordination service aborts the survivors when it loses a task.
-    told_to = exited.code == -signal.SIGABRT and "oordination service" in last_lines
-    reason = f"{how} (peak memory {exited.peak_rss_mb:,.0f} MB)"
+    told_to = exited.code == -signal.SIGABRT and "oordination service" in last_lines(task, 30)
+    reason = f"{how} (peak memory {exited.peak_rss_mb:,.0f} MB){': out of memory' * exited.out_of_memory}"
     return Fault(exited.task, reason, exited.time, lost=True, consequence=told_to)
+
+
+def of_freeze(lost: Lost, task: TaskRecord) -> Fault:
+    memory = f" (peak memory {task.peak_mb:,.0f} MB)" if task.peak_mb else ""
+    return Fault(lost.task, lost.reason + memory, lost.time, lost=True)
+
+
+def of_refusal(refused: Refused, host: str) -> Fault:
+    if refused.task:
+        return Fault(refused.task, f"cannot start: {refused.reason}", refused.time)
+    return Fault(None, f"{host}: {refused.reason}", refused.time)
+
+
+def last_lines(task: TaskRecord, count: int = 10) -> str:
+    lines = without_colour(task.tail.decode(errors="replace")).splitlines()
+    telling = [line for line in lines if line.strip() and not _NATIVE_FRAME.match(line)]
+    return "\n".join(shorten(line, 500) for line in telling[-count:])

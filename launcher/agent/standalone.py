@@ -16,7 +16,7 @@ from launcher.text import short_name, suggestion
 
 
 def serve_forever(spec: Spec, name: str) -> None:
-    from launcher.agent.main import hello
+    from launcher.agent.host import hello
     from launcher.agent.ports import Reservations
     from launcher.task import server
     from launcher.task.orders import with_grpc_options
@@ -41,7 +41,7 @@ def serve_forever(spec: Spec, name: str) -> None:
 
 
 def check_health(spec: Spec, name: str) -> None:
-    from launcher.probe import Server
+    from launcher.agent.probe import Server
 
     _, task = _find(spec, name)
     assert task.address

@@ -10,13 +10,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from launcher import plan
 from launcher import spec as specs
 from launcher.errors import LaunchError
-from launcher.supervisor.attempt import Outcome
-from launcher.supervisor.context import Context, Request
-from launcher.supervisor.roster import Roster
-from launcher.supervisor.run import run
+from launcher.supervisor.orders import Outcome
+from launcher.supervisor.request import Request
+from launcher.supervisor.run import Run
 from launcher.task.api import devices_of, session_at
 from launcher.task.orders import GRPC_OPTIONS, with_grpc_options
 
@@ -54,27 +52,22 @@ def cluster(
     ready: Future[Cluster | None] = Future()
     ended: Future[Outcome] = Future()
 
-    def on_ready(roster: Roster) -> None:
-        addresses = {name: member.address for name, member in roster.items() if member.address}
-        ready.set_result(Cluster(plan.cluster([member.task for member in roster.values()], addresses)))
-
     def supervise() -> None:
         try:
-            ended.set_result(run(context, on_ready))
+            ended.set_result(run.supervise(lambda addresses: ready.set_result(Cluster(addresses))))
         except Exception as error:
             ended.set_exception(error)
         if not ready.done():
             ready.set_result(None)
 
     with tempfile.TemporaryDirectory(prefix="tf-launch-") as scratch:
-        context = Context(Request(parsed, out=Path(out or scratch), trace="off", quiet=True))
+        run = Run(Request(parsed, out=Path(out or scratch), trace="off", quiet=True))
         threading.Thread(target=supervise, daemon=True).start()
         try:
             if started := ready.result():
                 yield started
         finally:
-            context.dismissed = True
-            context.wake()
+            run.release()
             if failure := ended.result().failure:
                 parts = [
                     f"{failure.task or 'the cluster'}: {failure.reason}",

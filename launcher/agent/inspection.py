@@ -1,0 +1,104 @@
+"""Looking into tasks: whether they work, whether they read, and where their scripts stand."""
+
+import contextlib
+import queue
+import re
+import socket
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import psutil
+
+from launcher.agent.children import Child
+from launcher.events import Message
+from launcher.protocol import Inspect, Inspection, Stacks, Thread
+from launcher.task import frames
+from launcher.task.orders import STACK_SIGNAL
+
+_ANSWER_S, _DUMP_S = 0.6, 0.3
+# Where the kernel has a thread that waits for data or sleeps. gRPC waits in epoll, and idle pools in futexes.
+_READING = re.compile(
+    r"pipe_read|wait_for_partner|fifo|sk_wait|wait_woken|recvmsg|stream_|_poll$|select|nanosleep"
+)
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+def report(children: Sequence[Child], order: Inspect, send: Callable[[Message], None]) -> None:
+    """Blocks for up to a second."""
+    alive = [child for child in children if child.pid and not child.exited]
+    scripts = [child for child in alive if child.is_script]
+    before = _cpu_seconds(alive)
+    for child in scripts:
+        while not child.stacks.empty():
+            child.stacks.get()
+        child.tell(order)
+    deadline = time.monotonic() + _ANSWER_S
+    answers: dict[Child, Stacks] = {}
+    for child in scripts:
+        with contextlib.suppress(queue.Empty):
+            answers[child] = child.stacks.get(timeout=max(0, deadline - time.monotonic()))
+    cpu_s = _cpu_seconds(alive)
+    # A script that holds the GIL cannot answer. faulthandler can, but it may crash a process that is running.
+    silent = [
+        child
+        for child in scripts
+        if child not in answers and (order.is_urgent or cpu_s[child] - before[child] < _ANSWER_S / 10)
+    ]
+    dumped = _dumps(silent)
+    for child in alive:
+        answer = answers.get(child)
+        threads = answer.threads if answer else _threads(dumped.get(child, b""), child.script)
+        is_reading = (bool(answer) or not child.is_script) and _is_reading(child, answer)
+        send(Inspection(cpu_s[child], is_reading, threads, task=child.process.task))
+
+
+def _cpu_seconds(children: Sequence[Child]) -> dict[Child, float]:
+    """With the processes that each has started, such as data loaders."""
+    owners = {child.pid: child for child in children}
+    totals = dict.fromkeys(children, 0.0)
+    for process in psutil.Process().children(recursive=True):  # Parents come before their children.
+        with contextlib.suppress(psutil.Error):
+            if owner := owners.get(process.pid) or owners.get(process.ppid()):
+                owners[process.pid] = owner
+                totals[owner] += sum(process.cpu_times()[:4])
+    return totals
+
+
+def _is_reading(child: Child, answer: Stacks | None) -> bool:
+    """A server's only Python thread is its main one."""
+    python_threads = answer.native_ids if answer else [child.pid]
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{child.pid}/task").iterdir():
+            with contextlib.suppress(OSError):
+                if (thread / "stat").read_text(errors="replace").rpartition(") ")[2].startswith("D"):
+                    return True
+                place = (thread / "wchan").read_text().partition(".")[0]
+                if int(thread.name) not in python_threads and place != "ep_poll" and _READING.search(place):
+                    return True
+    return False
+
+
+def _dumps(children: Sequence[Child]) -> dict[Child, bytes]:
+    for child in children:
+        _read(child)
+        child.signal(STACK_SIGNAL, alone=True)
+    time.sleep(_DUMP_S * bool(children))
+    return {child: _read(child) for child in children}
+
+
+def _read(child: Child) -> bytes:
+    with contextlib.suppress(OSError):
+        return child.dumps.recv(1 << 20, socket.MSG_DONTWAIT)
+    return b""
+
+
+def _threads(dump: bytes, script: str) -> list[Thread]:
+    """The main thread comes last in a dump."""
+    threads: list[Thread] = []
+    for text in dump.decode(errors="replace").strip().split("\n\n")[::-1]:
+        found = _DUMPED_FRAME.findall(text)
+        stack = [frames.frame(path, int(line), function, script) for path, line, function in found]
+        if stack and not frames.is_listener(stack):
+            threads.append(Thread(stack, is_main=not threads, is_still=True))
+    return threads

@@ -1,0 +1,200 @@
+"""The cluster as the policy sees it. Messages become states and faults here; what to do is decided there."""
+
+import signal
+from collections.abc import Callable, Iterable, Sequence
+
+from launcher import protocol
+from launcher.backends import Backend
+from launcher.events import Event, Exited, Message, Notice, Usage
+from launcher.plan import Task
+from launcher.spec import Address, Spec
+from launcher.spec.address import LOCALHOST
+from launcher.supervisor import orders
+from launcher.supervisor.causes import blame
+from launcher.supervisor.causes.blame import Fault
+from launcher.supervisor.hosts import HostRecord, HostState, mismatch
+from launcher.supervisor.tasks import State, TaskRecord
+
+_UNKILLABLE_AFTER_S = 0.5
+
+
+class ClusterState:
+    def __init__(
+        self, spec: Spec, planned: Sequence[Task], backend: Backend, versions: dict[str, str | None]
+    ) -> None:
+        self.spec, self.planned, self.backend = spec, planned, backend
+        self._versions = versions
+        names = [task.machine for task in planned if task.run != "attached"] or [LOCALHOST]
+        self.hosts = {name: HostRecord(name) for name in names}
+        self.tasks: dict[str, TaskRecord] = {}
+        self.faults: list[Fault] = []
+        self.now = self.time = 0.0  # as in Instant
+        self.orders: list[orders.Order] = []
+
+    def where(self, condition: Callable[[TaskRecord], object]) -> list[TaskRecord]:
+        return [task for task in self.tasks.values() if condition(task)]
+
+    def hosts_in(self, *states: HostState) -> list[HostRecord]:
+        return [host for host in self.hosts.values() if host.state in states]
+
+    # What is heard.
+
+    def observe(self, message: Message, host: str) -> None:
+        if host:
+            self._from_host(self.hosts[host], message)
+        else:
+            self._from_launcher(message)
+        task = self.tasks.get(message.task)
+        if task and task.state is not State.PENDING and getattr(message, "life", task.life) == task.life:
+            self._from_task(task, message)
+
+    def _from_launcher(self, message: Message) -> None:
+        if isinstance(message, orders.Unable):
+            self.faults.append(Fault(None, message.reason, message.time, message.exit_code))
+        elif isinstance(message, orders.Tick):
+            timeout = self.spec.freeze_timeout
+            for name, silent_s in message.silent_s.items():
+                if silent_s > timeout and self.hosts[name].state is not HostState.CONNECTING:
+                    self.lose(self.hosts[name], f"{name} has not answered for {timeout:g} s")
+
+    def _from_host(self, host: HostRecord, message: Message) -> None:
+        match message, host.state:
+            case protocol.Hello() as hello, HostState.CONNECTING:
+                if problem := host.name != LOCALHOST and mismatch(hello, self._versions):
+                    self.lose(host, problem)
+                else:
+                    host.hello, host.state = hello, HostState.RESERVING
+                    self.orders.append(orders.Reserve(host.name, host.ports))
+            case protocol.Reserved() as reserved, HostState.RESERVING:
+                host.reserved, host.ports, host.state = reserved, dict(reserved.ports), HostState.READY
+            case protocol.Refused() as refused, HostState.RESERVING:
+                self.lose(host, refused.reason)
+                host.refusal = blame.of_refusal(refused, host.name)
+            case protocol.Refused() as refused, _:
+                self.faults.append(blame.of_refusal(refused, host.name))
+            case protocol.Clear(), HostState.CLEARING:
+                host.state = HostState.READY
+            case protocol.Finish(), HostState.FINISHING:
+                host.state = HostState.FINISHED
+            case protocol.Signalled(direct=True), _:
+                host.is_signalled = self.backend.signals_every_process
+            case Usage() as usage, _:
+                for task in self.where(lambda task: task.name in usage.tasks):
+                    task.peak_mb = max(task.peak_mb, usage.tasks[task.name][1])
+            case orders.Closed() as closed, HostState.CONNECTING:
+                self.lose(host, self.backend.explain_failure(host.name, closed.code, closed.stderr))
+            case orders.Closed() as closed, _:
+                last_line = "".join(closed.stderr.strip().splitlines()[-1:])
+                self.lose(host, f"the agent on {host.name} ended. {last_line}".strip())
+
+    def _from_task(self, task: TaskRecord, message: Message) -> None:
+        was = task.state
+        task.update(message, self.now)
+        fault = None
+        match message:
+            case protocol.Serving() if not task.is_script:
+                self.probe(task)
+            case protocol.Lost() if was < State.FROZEN:
+                fault = blame.of_freeze(message, task)
+            case protocol.Raised():
+                fault = blame.of_exception(message)
+            case Exited() if was < State.RAISED:
+                fault = blame.of_exit(message, task)
+        if fault:
+            self.faults.append(fault)
+
+    # What can be done.
+
+    def connect(self, host: HostRecord) -> None:
+        host.state, host.problem, host.refusal = HostState.CONNECTING, "", None
+        self.orders.append(orders.Connect(host.name))
+
+    def lose(self, host: HostRecord, why: str) -> None:
+        if host.state in (HostState.DOWN, HostState.FINISHED):
+            return
+        host.state, host.problem = HostState.DOWN, why
+        self.orders.append(orders.Disconnect(host.name))
+        for task in self.where(lambda task: task.host == host.name and task.is_alive):
+            task.advance(State.GONE)
+            self.faults.append(Fault(task.name, f"lost with its host: {why}", self.time, lost=True))
+
+    def ask(self, state: HostState, message: Message) -> None:
+        """Of every host that is up. Each stays in `state` until it answers."""
+        for host in self.hosts.values():
+            if host.is_joining:
+                self.lose(host, "it was no longer needed")
+            elif host.state is HostState.READY:
+                host.state = state
+                self.orders.append(orders.Send(host.name, message))
+
+    def enrol(self, tasks: Iterable[Task], life: int) -> None:
+        """The tasks of a new attempt, with the ports that their hosts hold for them."""
+        hellos = {host.name: host.hello for host in self.hosts_in(HostState.READY) if host.hello}
+        self.tasks = {}
+        for task in tasks:
+            host = self.hosts[next(iter(hellos)) if task.run == "attached" else task.machine]
+            record = self.tasks[task.name] = TaskRecord(task, host.name, life)
+            if task.address:
+                port = host.ports.get(task.slot, task.address.port)
+                record.address = Address(self.backend.peer_host(task, hellos), port)
+
+    def spawn(self, tasks: Iterable[TaskRecord]) -> None:
+        by_host: dict[str, list[str]] = {}
+        attached = []
+        for task in tasks:
+            if task.plan.run == "attached":
+                task.advance(State.STARTED)
+                attached.append(task)
+            else:
+                task.advance(State.SPAWNED)
+                by_host.setdefault(task.host, []).append(task.name)
+        self.orders += [orders.Spawn(host, names) for host, names in by_host.items()]
+        for task in attached:
+            self.probe(task)
+
+    def probe(self, task: TaskRecord, once: bool = False) -> None:
+        """From the lead's host, which has to reach every server anyway. Ours may be outside the network."""
+        host = next((each for each in self.tasks.values() if each.plan.lead), task).host
+        if self.hosts[host].state is HostState.READY:
+            attached, timeout = task.plan.run == "attached", self.spec.freeze_timeout
+            probe = protocol.Probe(str(task.address), attached, timeout, task.life, once, task=task.name)
+            self.orders.append(orders.Send(host, probe))
+
+    def go(self, task: TaskRecord) -> None:
+        self.tell(task, protocol.Go())
+        task.advance(State.RUNNING)
+
+    def tell(self, task: TaskRecord, message: Message) -> None:
+        if task.is_alive:
+            message.task = task.name
+            self.orders.append(orders.Send(task.host, message))
+
+    def stop(self, task: TaskRecord, number: int, grace_s: float) -> None:
+        """Send the signal, if any, and SIGKILL after the grace period."""
+        if number:
+            self.tell(task, protocol.Signal(number))
+        task.kill_at = self.now + grace_s
+
+    def kill_overdue(self, at_once: bool) -> None:
+        for task in self.where(lambda task: task.is_alive and task.kill_at is not None):
+            assert task.kill_at is not None
+            if task.is_killed and self.now >= task.kill_at + _UNKILLABLE_AFTER_S:
+                task.advance(State.GONE)  # Its host kills it when the attempt is cleared.
+            elif not task.is_killed and (at_once or self.now >= task.kill_at):
+                task.is_killed = True
+                self.stop(task, signal.SIGKILL, 0)
+
+    def inspect(self, is_urgent: bool = False) -> None:
+        for host in self.hosts_in(HostState.READY):
+            self.orders.append(orders.Send(host.name, protocol.Inspect(is_urgent)))
+
+    def record(self, event: Event, time: float | None = None) -> None:
+        event.time = time or self.time
+        self.orders.append(orders.Record(event))
+
+    def notice(self, text: str) -> None:
+        """It is shown, and kept for the report."""
+        self.record(Notice(text))
+
+    def say(self, text: str, is_warning: bool = True) -> None:
+        self.orders.append(orders.Say(text, is_warning))

@@ -1,0 +1,138 @@
+"""Bringing a lost task back alone, on its address, while the others go on."""
+
+import signal
+from collections import defaultdict
+from dataclasses import dataclass
+
+from launcher import protocol
+from launcher.events import Message, Replaced, Returned, Steps, Training
+from launcher.supervisor.causes import joining
+from launcher.supervisor.causes.blame import Fault
+from launcher.supervisor.cluster import ClusterState
+from launcher.supervisor.hosts import HostState
+from launcher.supervisor.tasks import State, TaskRecord
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30
+_HEALTHY_AFTER_S = 30
+_RECONNECT_EVERY_S = 3
+_SUSPECT_FOR_S = 60
+
+
+class BackOff:
+    """What was doing work comes back at once. What keeps failing at its start waits ever longer."""
+
+    def __init__(self) -> None:
+        self._failures = 0
+
+    def next_pause_s(self, ran_s: float, has_stepped: bool) -> float:
+        if has_stepped or ran_s >= _HEALTHY_AFTER_S:
+            self._failures = 0
+            return 0
+        self._failures += 1
+        return float(min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(self._failures - 1, 10)))
+
+
+@dataclass
+class _Awaited:
+    life: int
+    due: float
+    deadline: float
+
+
+class Replacements:
+    """Those of one attempt."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self.awaited: dict[str, _Awaited] = {}
+        self._cluster = cluster
+        self._losses: dict[str, tuple[Fault, float]] = {}  # and when the task was last away
+        self._back_offs: dict[str, BackOff] = defaultdict(BackOff)
+        self._stepped: set[str] = set()
+        # TensorFlow's collectives take in no new member.
+        self._has_collectives = cluster.spec.data_parallel
+
+    def observe(self, message: Message) -> None:
+        if isinstance(message, Steps):
+            self._stepped.add(message.task)
+        elif isinstance(message, Training) and message.way in ("shared", "strategy"):
+            self._has_collectives = True
+
+    def can_mend(self, turns_left: int) -> bool:
+        """Tasks that were lost with one host take one turn."""
+        faults = self._cluster.faults
+        return len({fault.time for fault in faults}) <= turns_left and all(map(self._is_replaceable, faults))
+
+    def _is_replaceable(self, fault: Fault) -> bool:
+        task = self._cluster.tasks.get(fault.task or "")
+        job = self._cluster.spec.cluster.get(task.plan.job) if task else None
+        if not (task and job and job.replace and fault.lost and not fault.consequence):
+            return False
+        is_overdue = task.name in self.awaited and self._cluster.now >= self.awaited[task.name].deadline
+        return not (is_overdue or (self._has_collectives and task.plan.job != "evaluator"))
+
+    def begin(self, restarts: int) -> int:
+        """Returns the turns that have been taken, with these."""
+        cluster = self._cluster
+        faults, cluster.faults = cluster.faults, []
+        restarts += len({fault.time for fault in faults})
+        for name, fault in {fault.task or "": fault for fault in reversed(faults)}.items():
+            task = cluster.tasks[name]
+            ran_s = cluster.now - self._losses[name][1] if name in self._losses else float("inf")
+            has_stepped = name in self._stepped or (not task.is_script and name not in self.awaited)
+            pause_s = self._back_offs[name].next_pause_s(ran_s, has_stepped)
+            self._stepped.discard(name)
+            self._losses[name] = fault, cluster.now
+            due = cluster.now + pause_s
+            self.awaited[name] = _Awaited(restarts, due, due + cluster.spec.start_timeout)
+            cluster.tell(task, protocol.Signal(signal.SIGKILL))
+            cluster.record(Replaced(fault.reason, task=name), fault.time)
+            cluster.say(
+                f"{name}: {fault.reason}. Replacing it{f' in {pause_s:g} s' if pause_s else ''} while the "
+                f"others go on: restart {restarts} of {cluster.spec.restarts}."
+            )
+        return restarts
+
+    def advance(self) -> None:
+        cluster = self._cluster
+        for name, awaited in list(self.awaited.items()):
+            task = cluster.tasks[name]
+            host = cluster.hosts[task.host]
+            if task.life == awaited.life and task.state >= State.READY:
+                self._welcome(task)
+            elif cluster.now >= awaited.deadline:
+                cluster.faults.append(joining.never_back(task, host.problem, cluster.spec, cluster.time))
+            elif task.state is not State.GONE or cluster.now < awaited.due:
+                continue
+            elif host.state is HostState.DOWN:
+                awaited.due = cluster.now + _RECONNECT_EVERY_S
+                cluster.connect(host)
+            elif host.state is HostState.READY:
+                cluster.tasks[name] = TaskRecord(task.plan, task.host, awaited.life, task.address)
+                cluster.spawn([cluster.tasks[name]])
+        for name, awaited in self.awaited.items():  # The pause between tries is not for a host that is back.
+            if cluster.hosts[cluster.tasks[name].host].state is HostState.RESERVING:
+                awaited.due = min(awaited.due, cluster.now)
+
+    def _welcome(self, task: TaskRecord) -> None:
+        cluster = self._cluster
+        del self.awaited[task.name]
+        self._losses[task.name] = self._losses[task.name][0], cluster.now
+        cluster.record(Returned(task=task.name))
+        if task.state is State.READY:
+            cluster.go(task)
+        if task.plan.lead:  # Its host watches the servers, and may be a new one.
+            for server in cluster.where(lambda each: not each.is_script and each.state <= State.SERVING):
+                cluster.probe(server)
+
+    def recent(self) -> list[Fault]:
+        """The losses that the job may still be feeling."""
+        now = self._cluster.now
+        return [
+            fault
+            for name, (fault, away_at) in self._losses.items()
+            if name in self.awaited or now - away_at < _SUSPECT_FOR_S
+        ]
+
+    def suspects(self, faults: list[Fault]) -> list[Fault]:
+        """A job that could not go on without a task fails with errors that point to no cause."""
+        return self.recent()[-1:] if all(fault.consequence for fault in faults) else []

@@ -1,0 +1,77 @@
+"""The policy's Reserve and Spawn, filled in with all that an agent needs."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from launcher import plan, protocol
+from launcher.spec import Address, resolved
+from launcher.spec.address import LOCALHOST
+from launcher.staging.workdirs import Staging
+from launcher.supervisor.cluster import ClusterState
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.links import Links
+from launcher.supervisor.request import Request
+
+
+class Spawner:
+    def __init__(self, request: Request, cluster: ClusterState, links: Links, journal: Journal) -> None:
+        self._request, self._cluster, self._links, self._journal = request, cluster, links, journal
+        self._seed = int.from_bytes(os.urandom(3))  # One for all attempts, so that they split data alike.
+        self.staging = Staging(
+            request.script, journal.folder, links.send_encoded, journal.console.say, journal.notice
+        )
+
+    def reservation(self, host: str, ports: dict[str, int | None]) -> protocol.Reserve:
+        return protocol.Reserve(ports, self.staging.run_id, self.staging.fingerprints(host))
+
+    def write_spec(self) -> None:
+        jobs = plan.cluster(self._planned(), self._addresses(), "evaluator")
+        with contextlib.suppress(OSError):  # The event log reports a full disk.
+            self._journal.folder.write("spec.yaml", resolved.to_yaml(self._request.spec, jobs))
+
+    def order(self, name: str, tasks: Sequence[str]) -> protocol.Spawn:
+        request, spec, host = self._request, self._request.spec, self._cluster.hosts[name]
+        assert host.hello and host.reserved
+        planned, addresses, life = self._planned(), self._addresses(), self._cluster.tasks[tasks[0]].life
+        here = plan.processes(spec, planned, addresses, name, host.hello, request.arguments, life)
+        if spec.pin:
+            self._check_pins(host.hello, here)
+        runs_script = any(process.args is not None for process in here)
+        workdir = self.staging.prepare(name, host.reserved, runs_script, spec.host(name).workdir)
+        is_local, wanted = all(task.machine == LOCALHOST for task in self._cluster.planned), set(tasks)
+        return protocol.Spawn(
+            [process for process in here if process.task in wanted],
+            self.cluster_spec(),
+            workdir.script,
+            workdir.cwd,
+            workdir.run_dir,
+            request.trace,
+            spec.freeze_timeout,
+            closed=is_local and not spec.expose and all(each.is_loopback for each in addresses.values()),
+            staged=workdir.staged,
+            may_recur=bool(spec.restarts),
+            outlast_sigterm=self._cluster.backend.signals_every_process,
+            terminals=self._journal.console.terminals(),
+            stdin_fd=self._links.stdin_fd if name == LOCALHOST else None,
+            shared_seed=self._seed if spec.data_parallel else None,
+            gradient_type=spec.gradient_type,
+        )
+
+    def cluster_spec(self) -> plan.Cluster:
+        return plan.cluster(self._planned(), self._addresses())
+
+    def _addresses(self) -> dict[str, Address]:
+        return {name: task.address for name, task in self._cluster.tasks.items() if task.address}
+
+    def _planned(self) -> list[plan.Task]:
+        return [task.plan for task in self._cluster.tasks.values()]
+
+    def _check_pins(self, host: protocol.Hello, processes: list[protocol.Process]) -> None:
+        wanted = sum(len(process.cpus) for process in processes)
+        if not host.cpus:
+            self._journal.notice(f"`pin` does nothing on {host.hostname}: only Linux can pin a process")
+        elif wanted > len(host.cpus):
+            self._journal.notice(
+                f"`pin` needs {wanted} cores on {host.hostname}, which has {len(host.cpus)}: tasks share some"
+            )

@@ -1,0 +1,68 @@
+"""Reporting the exception that ended a script."""
+
+import re
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from launcher.protocol import Raised
+from launcher.task import frames
+from launcher.task.channel import Channel
+from launcher.text import encodable, headline
+
+_OUR_FOLDER = str(Path(__file__).parent)
+# TensorFlow's messages quote the stack at which an op was made.
+_OUR_QUOTED_FRAME = re.compile(
+    rf'^  File "(<string>|{re.escape(_OUR_FOLDER)}/.*)", line .*\n\n', re.MULTILINE
+)
+_PEER_ERRORS = {"AbortedError", "CancelledError", "DeadlineExceededError", "UnavailableError"}
+_PEER_WORDS = (
+    "Collective ops is aborted",
+    "mismatch in the collective",
+    "oordination service",
+    "GRPC error information",
+    "Socket closed",
+)
+
+
+def report(error: BaseException, code: int, channel: Channel, script: str) -> None:
+    """The supervisor decides whose traceback is the cause, and shows that one alone."""
+    _hide_our_frames(error)
+    text = "".join(traceback.format_exception(error))
+    if sys.excepthook is not sys.__excepthook__ or not channel.connected:
+        sys.excepthook(type(error), error, error.__traceback__)
+    # A collective in a `finally` fails because of the error before it, and that one is the cause.
+    if _is_from_peer(error, text) and "mismatch in the collective" in text:
+        earlier: BaseException | None = error
+        while earlier and _is_from_peer(earlier, text):
+            earlier = earlier.__context__
+        if earlier:  # TensorFlow leaves it out of the traceback.
+            _hide_our_frames(error := earlier)
+            text = "".join(traceback.format_exception(error))
+    name, message, from_peer = type(error).__name__, headline(str(error)), _is_from_peer(error, text)
+    summary = f"raised {name}: {message}" if message else f"raised {name}"
+    stack = [
+        frames.frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name, script)
+        for frame, line in list(traceback.walk_tb(error.__traceback__))[:-200:-1]
+    ]
+    text = _OUR_QUOTED_FRAME.sub("", text)[-200_000:]
+    channel.send(Raised(code, encodable(summary[:300]), encodable(text), from_peer, stack))
+
+
+def _is_from_peer(error: BaseException, text: str) -> bool:
+    is_known = type(error).__name__ in _PEER_ERRORS or any(word in text for word in _PEER_WORDS)
+    return type(error).__module__.startswith("tensorflow") and is_known
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    kept = None
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = kept

@@ -1,0 +1,36 @@
+"""A frame of a stack, named by whose code it is."""
+
+import os
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+from launcher.protocol import Frame
+from launcher.text import encodable
+
+_FOLDERS = {"launcher": f"{Path(__file__).parents[1]}/", "python": f"{sysconfig.get_path('stdlib')}/"}
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(([^/.]+).*)")
+
+
+def frame(path: str, line: int, function: str, script: str) -> Frame:
+    file, package = _origin(path, script)
+    return Frame(encodable(file), line, encodable(function), encodable(package))
+
+
+def is_listener(stack: Iterable[Frame]) -> bool:
+    return any((each.package, each.function) == ("launcher", "listen") for each in stack)
+
+
+def _origin(path: str, script: str) -> tuple[str, str]:
+    if path != script:
+        if installed := _INSTALLED.fullmatch(path):
+            return installed[1], installed[2]
+        for package, folder in _FOLDERS.items():
+            if path.startswith(folder):
+                return path.removeprefix(folder), package
+        if "__autograph_generated" in path:
+            return path, "tensorflow"
+        if path.startswith("<"):
+            return path, "launcher" if path == "<string>" else "python"  # Our interpreter starts with `-c`.
+    return os.path.normpath(path).removeprefix(f"{os.path.dirname(os.path.normpath(script))}/"), ""

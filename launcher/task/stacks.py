@@ -1,0 +1,110 @@
+"""Answering an inspection: where each thread is, and what the ops that it waits for may need.
+
+Reads local variables of `Session._do_run`, `ConcreteFunction._call_flat` and `quick_execute`. Where they
+are missing, what a call needs is not known.
+"""
+
+import re
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from launcher.protocol import Inspect, Stacks, Thread
+from launcher.task import frames
+from launcher.task.channel import Channel
+from launcher.task.tracing import cost
+
+_REMEMBER_S = 10
+_MOST_FRAMES = 200
+_NEEDS = {
+    "collective": re.compile(r"Collective(?!Assign|Init)|Nccl"),
+    "input": re.compile(r"IteratorGetNext|ReduceDataset|DatasetToSingleElement"),
+    "queue": re.compile(r"QueueDequeue|Unstage|BarrierTake|TakeGradient"),
+}
+
+
+class Inspector:
+    def __init__(self, channel: Channel, script: str) -> None:
+        self._channel, self._script = channel, script
+        self._calls: dict[int, tuple[types.FrameType, int]] = {}  # each thread's, at the last inspection
+        self._needs: dict[int, list[str] | None] = {}
+        self._inspected = 0.0
+        channel.handlers[Inspect] = self._answer
+        channel.on_tick.append(self._forget_ended_calls)
+
+    def _answer(self, order: Inspect) -> None:
+        threads, main = [], threading.main_thread().ident
+        current = sys._current_frames()
+        del current[self._channel.listener]
+        for ident, frame in sorted(current.items(), key=lambda item: item[0] != main):
+            walked = list(traceback.walk_stack(frame))
+            is_still = self._calls.get(ident) == (frame, frame.f_lasti)
+            if not is_still:
+                self._needs.pop(ident, None)
+            if ident not in self._needs and (is_still or order.is_urgent):
+                self._needs[ident] = _needs(each for each, _ in walked)
+            stack = [
+                frames.frame(each.f_code.co_filename, line or 0, each.f_code.co_name, self._script)
+                for each, line in walked[:_MOST_FRAMES]
+            ]
+            threads.append(Thread(stack, ident == main, is_still, self._needs.get(ident)))
+        self._calls = {ident: (frame, frame.f_lasti) for ident, frame in current.items()}
+        self._inspected = time.monotonic()
+        # The main thread counts as native, since TensorFlow runs some ops on the thread that calls it.
+        others = [each.native_id or 0 for each in threading.enumerate() if each.ident != main]
+        self._channel.send(Stacks(threads, [*others, threading.get_native_id()]))
+
+    def _forget_ended_calls(self) -> None:
+        """A frame that we hold keeps its variables alive."""
+        if self._calls:
+            current = sys._current_frames() if time.monotonic() - self._inspected < _REMEMBER_S else {}
+            self._calls = {
+                ident: call for ident, call in self._calls.items() if current.get(ident) is call[0]
+            }
+
+
+def _needs(stack: Iterable[types.FrameType]) -> list[str] | None:
+    try:
+        ops, graph = _ops_under_way(stack)
+        found = {need for kind, _ in ops for need, pattern in _NEEDS.items() if pattern.search(kind)}
+        if "queue" in found:
+            found |= {"shared queue" for kind, op in ops if op and "Queue" in kind and _is_shared(op)}
+            found |= {"queue runners"} if graph and graph.get_collection("queue_runners") else set()
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return None
+    return sorted(found)
+
+
+def _ops_under_way(stack: Iterable[types.FrameType]) -> tuple[list[tuple[str, Any]], Any]:
+    """Each one's type, and the op itself if it is in a graph; and the graph of a Session."""
+    eager = ""
+    for frame in stack:
+        path, function = frame.f_code.co_filename, frame.f_code.co_name
+        if "/tensorflow/" not in path:
+            continue
+        if function == "_call_flat":
+            return list(_with_inner(frame.f_locals["self"].graph.get_operations())), None
+        if function == "_run" and path.endswith("client/session.py"):
+            handler, graph = frame.f_locals["fetch_handler"], frame.f_locals["self"].graph
+            wanted = [*(tensor.op for tensor in handler.fetches()), *handler.targets()]
+            return list(_with_inner(cost.needed(wanted))), graph
+        if "/ops/gen_" in path:
+            eager = eager or function.title().replace("_", "")
+    if not eager:
+        raise LookupError
+    return [(eager, None)], None
+
+
+def _with_inner(ops: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    for op in ops:
+        yield op.type, op
+        for graph in cost.inner_graphs(op):
+            yield from _with_inner(graph.get_operations())
+
+
+def _is_shared(op: Any) -> bool:
+    return "shared_name" in op.node_def.attr and bool(op.node_def.attr["shared_name"].s)

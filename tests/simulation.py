@@ -1,0 +1,274 @@
+"""Made-up hosts and tasks around the real policy, on a made-up clock.
+
+Each link keeps its order, as a pipe does. Across links, and between a host's processes, the dice decide.
+"""
+
+import heapq
+import itertools
+import random
+import signal
+from dataclasses import dataclass
+
+from launcher import backends, events, plan, protocol
+from launcher.spec import parse
+from launcher.supervisor import orders
+from launcher.supervisor.cluster import ClusterState
+from launcher.supervisor.policy import Phase, Policy
+from launcher.supervisor.tasks import State
+
+VERSIONS = {"tf-launch": "1", "TensorFlow": "2"}
+EPOCH = 1000
+
+
+class Backend(backends.Backend):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.signals_every_process = backends.for_spec(spec).signals_every_process
+
+
+@dataclass(eq=False)
+class Agent:
+    host: str
+    is_up: bool = True
+    is_cut_off: bool = False
+    heard: float = 0
+    last_out: float = 0
+    last_in: float = 0
+
+
+@dataclass(eq=False)
+class Process:
+    task: plan.Task
+    life: int
+    agent: Agent
+    address: object
+    is_alive: bool = True
+    has_pid: bool = False
+    is_running: bool = False
+    is_done: bool = False
+    is_stuck: bool = False
+    signals: tuple = ()
+
+
+class World:
+    """`script_s` is how long a script runs; with `coupled`, a failure sets off errors in other scripts."""
+
+    def __init__(self, spec, seed=0, script_s=20, coupled=True, steps=True):
+        self.spec, self.dice = parse(spec.encode()), random.Random(seed)
+        self.cluster = ClusterState(self.spec, plan.tasks(self.spec), Backend(self.spec), VERSIONS)
+        self.policy = Policy(self.cluster)
+        self.now, self.script_s, self.coupled, self.steps = 0.0, script_s, coupled, steps
+        self.agents, self.away, self.processes = {}, set(), []
+        self.events, self.said, self.harm = [], [], []
+        self.inspect = lambda process: None
+        self._pending, self._count = [], itertools.count()
+
+    # Running it.
+
+    def after(self, delay_s, action, *arguments):
+        heapq.heappush(self._pending, (self.now + delay_s, next(self._count), action, arguments))
+
+    def run(self, until=lambda: False, longest_s=3000):
+        if not self.now:
+            self._tick()
+        while self.policy.phase is not Phase.ENDED and not until():
+            self.now, _, action, arguments = heapq.heappop(self._pending)
+            assert self.now < longest_s, f"still {self.policy.phase.name}: {self.said}"
+            action(*arguments)
+        return self
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        return self.run(lambda: self.now >= end)
+
+    def until_running(self):
+        self.run(lambda: self.policy.phase is Phase.RUNNING)
+        return self.run_for(1)
+
+    def recorded(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def alive(self, name=None):
+        return [each for each in self.processes if each.is_alive and name in (None, each.task.name)]
+
+    def lives(self, name):
+        return [each.life for each in self.processes if each.task.name == name]
+
+    # Harm.
+
+    def kill(self, process):
+        self._harmed(process.task.name)
+        self._exit(process, -signal.SIGKILL)
+
+    def freeze(self, process):
+        process.is_stuck = True
+        lost = protocol.Lost("froze", process.life)
+        self.after(self.spec.freeze_timeout, lambda: process.is_alive and self._report_freeze(process, lost))
+
+    def raise_in(self, process):
+        self._harmed(process.task.name)
+        self._raise(process, from_peer=False)
+
+    def end_agent(self, agent):
+        self._harmed(*(each.task.name for each in self.alive() if each.agent is agent))
+        self._send(agent, orders.Closed(1, "gone"))
+        self._shut_down(agent)
+
+    def cut_off(self, host):
+        self.away.add(host)
+        if agent := self.agents.get(host):
+            agent.is_cut_off = True
+            self.after(self.spec.freeze_timeout, self._shut_down, agent)
+
+    def post(self, message, host=""):
+        message.time = EPOCH + self.now if not host else message.time
+        for order in self.policy.handle(message, orders.Instant(self.now, EPOCH + self.now), host):
+            self._carry_out(order)
+
+    def _harmed(self, *names):
+        self.harm.append((self.now, names))
+        for other in self.alive() if self.coupled else ():
+            if other.is_running and other.task.name not in names:
+                other.is_stuck = True
+                if self.dice.random() < 0.7:
+                    self.after(self.dice.uniform(0, 0.2), self._raise, other, True)
+
+    def _report_freeze(self, process, lost):
+        self._harmed(process.task.name)
+        self._say(process, lost)
+
+    # The launcher's side.
+
+    def _tick(self):
+        silences = {host: (self.now - each.heard) * each.is_cut_off for host, each in self.agents.items()}
+        self.post(orders.Tick(silences))
+        self.after(1 if self.policy.phase is Phase.RUNNING else 0.25, self._tick)
+
+    def _carry_out(self, order):
+        match order:
+            case orders.Connect(host):
+                assert host not in self.agents
+                agent = self.agents[host] = Agent(host, is_cut_off=host in self.away, heard=self.now)
+                self._send(agent, protocol.Hello(host, 2, {}, "1", "2"))
+            case orders.Disconnect(host):
+                self._shut_down(self.agents.pop(host))
+            case orders.Reserve(host, ports):
+                held = {slot: port or self.dice.randrange(2000, 60000) for slot, port in ports.items()}
+                self._to_agent(host, self._send, protocol.Reserved(held, [], "stage", False))
+            case orders.Spawn(host, names):
+                for task in map(self.cluster.tasks.get, names):
+                    self._to_agent(host, self._spawn, task.plan, task.life, task.address)
+            case orders.Send(host, message):
+                self._to_agent(host, self._obey, message)
+            case orders.Flush():
+                self.after(self.dice.expovariate(2), self.post, orders.Flushed())
+            case orders.Record(event):
+                self.events.append(event)
+            case orders.Say(text):
+                self.said.append(text)
+
+    def _latency_s(self):
+        return self.dice.choice([0.001, 0.01, 0.08]) * self.dice.random()
+
+    def _to_agent(self, host, action, *arguments):
+        agent = self.agents[host]
+        agent.last_in = max(agent.last_in + 1e-6, self.now + self._latency_s())
+        self.after(
+            agent.last_in - self.now,
+            lambda: agent.is_up and not agent.is_cut_off and action(agent, *arguments),
+        )
+
+    def _send(self, agent, message):
+        if agent.is_up and not agent.is_cut_off:
+            message.time = EPOCH + self.now
+            agent.heard, agent.last_out = self.now, max(agent.last_out + 1e-6, self.now + self._latency_s())
+            self.after(
+                agent.last_out - self.now,
+                lambda: self.agents.get(agent.host) is agent and self.post(message, agent.host),
+            )
+
+    # The hosts' side.
+
+    def _say(self, process, message):
+        message.task = process.task.name
+        self._send(process.agent, message)
+
+    def _shut_down(self, agent):
+        agent.is_up = False
+        for process in self.processes:
+            process.is_alive &= process.agent is not agent
+
+    def _spawn(self, agent, task, life, address):
+        assert not [each for each in self.alive(task.name) if each.agent is agent], "two on one port"
+        self.processes.append(process := Process(task, life, agent, address))
+        self.after(self.dice.uniform(0, 2), self._start, process)
+
+    def _start(self, process):
+        if process.is_alive:
+            process.has_pid = True
+            self._say(process, events.Started(1, True))
+            if process.task.run == "server":
+                self._say(process, protocol.Serving())
+
+    def _obey(self, agent, message):
+        process = next((each for each in self.alive(message.task) if each.agent is agent), None)
+        match message:
+            case protocol.Probe():
+                self.after(
+                    self.dice.uniform(0, 0.5),
+                    self._send,
+                    agent,
+                    protocol.Ready(message.life, task=message.task),
+                )
+            case protocol.Clear() | protocol.Finish():
+                for each in self.processes:
+                    each.is_alive &= each.agent is not agent
+                self._send(agent, type(message)())
+            case protocol.Inspect():
+                for each in self.alive():
+                    if each.agent is agent and (found := self.inspect(each)):
+                        self._say(each, found)
+            case protocol.Go() if process and process.is_done:
+                self._exit(process, 0)
+            case protocol.Go() if process:
+                assert not process.is_running, "told twice"
+                process.is_running = True
+                if self.steps:
+                    self._say(process, events.Steps([events.Calls("step", "span", [1])]))
+                if process.task.job == "ps":
+                    self._say(process, protocol.Serving())
+                else:
+                    self.after(self.script_s * self.dice.uniform(1, 1.1), self._finish, process)
+            case protocol.Signal(number) if process and process.has_pid:
+                process.signals += (number,)
+                is_deaf = process.is_stuck or number in protocol.USER_SIGNALS
+                if number == signal.SIGKILL or not is_deaf:
+                    delay_s = 0.01 if number == signal.SIGKILL else self.dice.expovariate(1)
+                    self.after(delay_s, self._exit, process, -number)
+
+    def _finish(self, process):
+        if process.is_alive and process.is_running and not process.is_stuck:
+            process.is_running, process.is_done = False, True
+            if self.dice.random() < 0.5:
+                self._say(process, protocol.Lingering())
+            else:
+                self._say(process, protocol.Exiting())
+                self.after(self.dice.random(), self._exit, process, 0)
+
+    def _raise(self, process, from_peer):
+        if process.is_alive and process.is_running:
+            process.is_running = False
+            self._say(process, protocol.Raised(1, "raised Error", "Traceback", from_peer))
+            if self.dice.random() < 0.5:  # Or it hangs on its way out.
+                self.after(self.dice.random(), self._exit, process, 1)
+
+    def _exit(self, process, code):
+        if process.is_alive:
+            process.is_alive = False
+            self._say(process, events.Exited(code, 1, 1))
+
+    def check_that_all_has_ended(self):
+        assert not [each for each in self.alive() if not each.agent.is_cut_off]
+        assert all(task.state is State.GONE for task in self.cluster.tasks.values())
+        assert len(self.recorded(events.AttemptBegan)) == len(self.recorded(events.AttemptEnded))
+        assert all(each.life <= self.spec.restarts for each in self.processes)
