@@ -9,7 +9,9 @@ RELEASE := .venv-$(TENSORFLOW)-$(KERAS)
 run: .venv/installed
 	$(BIN)/launch cluster_specs/local4.yaml jobs/char_lstm.py
 
+# Compiled first: where PYTHONDONTWRITEBYTECODE is set, every process of every test would do that.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q launcher
 	$(BIN)/pytest $(TESTS)
 
 # Only the files that have such tests, since others import what old releases cannot be installed beside.

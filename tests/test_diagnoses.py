@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tensorflow as tf
-from harness import PROGRAMS
+from harness import JOBS, PROGRAMS
 
 from launcher.supervisor.causes.diagnoses import diagnose
 from launcher.text import headline
@@ -88,6 +88,26 @@ def test_starting_a_server_on_a_port_that_a_server_holds(work):
         tf.distribute.Server(tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec())
     """
     assert "give those jobs `run: script`" in work.launch(spec, job).ends(1).stderr
+
+
+def test_a_script_that_overwrites_tf_config_is_told_so(work):
+    job = """
+        import json, os
+        import tensorflow as tf
+        config = json.loads(os.environ["TF_CONFIG"])
+        os.environ["TF_CONFIG"] = json.dumps(config | {"task": {"type": "worker", "index": 0}})
+        tf.distribute.MultiWorkerMirroredStrategy()
+    """
+    run = work.launch("cluster: {worker: 2}", job)
+    run.process.wait(200)
+    assert run.report["failure"]["diagnosis"].startswith("The script overwrites TF_CONFIG")
+
+
+@pytest.mark.parametrize("chief", ["chief: 1, ", pytest.param("", marks=pytest.mark.thorough)])
+def test_a_coordinators_script_on_every_task_is_told_to_use_servers(work, chief):
+    run = work.launch(f"cluster: {{{chief}worker: 2, ps: 1}}", JOBS / "parameter_server.py")
+    run.process.wait(200)
+    assert "on worker, ps too. Give each of those jobs `run: server`" in run.report["failure"]["diagnosis"]
 
 
 def test_keras_3_fit_under_parameter_server(work):

@@ -2,8 +2,11 @@
 
 import os
 import signal
+import time
 
+import psutil
 import pytest
+from harness import ENDLESS, wait_for
 
 
 def test_a_worker_that_outlasts_the_chief_is_named(work):
@@ -84,3 +87,63 @@ def test_an_error_is_not_hidden_by_a_collective_in_finally(work):
     """
     failure = work.launch("cluster: {worker: 2}", job).ends(1).report["failure"]
     assert (failure["task"], failure["reason"]) == ("/job:worker/task:1", "raised KeyError: 'the real bug'")
+
+
+def test_sigquit_shows_the_stacks_even_of_a_script_that_holds_the_gil(work):
+    job = """
+        import ctypes, os, sys, time
+        def hold():
+            while not os.path.exists("go"):
+                ctypes.PyDLL(None).sleep(30) if sys.argv[1] == "0" else time.sleep(0.1)
+                sys.argv[1] = ""
+                time.sleep(2)
+        print("running")
+        hold()
+    """
+    run = work.launch("cluster: {worker: 3}\nargs: [$task_index]", job).until("running", 3)
+    time.sleep(0.5)
+    run.process.send_signal(signal.SIGQUIT)
+    run.until("in hold", 2)
+    work.write("go", "")
+    assert 'worker:0\n  File "job0.py", line 4 in hold\n  File "job0.py", line 8' in run.ends().stderr
+
+
+def test_ctrl_z_stops_the_tasks_and_fg_lets_them_go_on(work):
+    run = work.launch("cluster: {local: 1}\nfreeze_timeout: 3", ENDLESS).until("running")
+    pids = run.process.pid, run.pid("coordinator"), run.pid("/job:local/task:0")
+
+    def are_stopped():
+        return [psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids]
+
+    run.process.send_signal(signal.SIGTSTP)
+    wait_for(lambda: all(are_stopped()))
+    time.sleep(5)
+    steps = len(run.events("steps"))
+    run.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: len(run.events("steps")) > steps + 10)
+    assert not any(are_stopped())
+    run.process.send_signal(signal.SIGTSTP)
+    wait_for(lambda: all(are_stopped()))
+    assert not run.events("attemptended")
+    run.process.kill()
+    wait_for(lambda: not work.processes(), 10)
+
+
+def test_memory_is_not_blamed_for_any_sigkill(work):
+    job = "import os\nos.kill(os.getpid(), 9)"
+    assert "out of memory" not in work.launch("cluster: {worker: 1}", job).ends(69).stderr
+
+
+def test_a_successful_runs_terminal_has_none_of_the_runtimes_complaints(work):
+    job = """
+        import os, time
+        import tensorflow as tf
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        tf.function(lambda x: strategy.reduce("SUM", strategy.run(tf.identity, [x]), axis=None))(tf.ones([]))
+        time.sleep(1)
+        if strategy.cluster_resolver.task_id == 0:
+            os._exit(0)
+        while "UNAVAILABLE" not in open(os.environ["LAUNCH_RUN_DIR"] + "/logs/worker-1.log").read():
+            time.sleep(0.2)
+    """
+    assert work.launch("cluster: {worker: 2}", job, flags=["--quiet"]).ends().stderr == ""

@@ -93,6 +93,9 @@ NOISE = [
     b"I0000 00:00:1.5  12 cpu_feature_guard.cc:227] Optimized\nTo enable the following instructions: AVX2\n",
     b"E0000 00:00:1.5  12 cuda_platform.cc:52] failed call to cuInit\n",
     b"W0000 00:00:1.5  12 a.cc:1] x\n=== Source Location Trace: ===\nxla/tsl/b.cc:22\n\n",
+    b"E0000 00:00:1.5  12 a.cc:1] x\nany words\n\nand more\n=== Source Location Trace: === \nb.cc:22\n\n",
+    b"E0000 00:00:1.5  12 a.cc:1] x\nAdditional GRPC error information:\n:UNAVAILABLE:failed to connect\n",
+    b"2026-01-01 10:00:00.1: E a.cc:1] Unhealthy:\n/job:worker/task:1\nThe tasks have crashed. Check\n",
 ]
 SPEECH = [
     b"loss: 0.5\n",

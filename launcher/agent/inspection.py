@@ -17,9 +17,9 @@ from launcher.task import frames
 from launcher.task.orders import STACK_SIGNAL
 
 _ANSWER_S, _DUMP_S = 0.6, 0.3
-# Where the kernel has a thread that waits for data or sleeps. gRPC waits in epoll, and idle pools in futexes.
+# Where the kernel has a thread that waits for data. gRPC waits in epoll, and idle pools in futexes.
 _READING = re.compile(
-    r"pipe_read|wait_for_partner|fifo|sk_wait|wait_woken|recvmsg|stream_|_poll$|select|nanosleep"
+    r"pipe_read|wait_for_partner|fifo|sk_wait|wait_woken|recvmsg|stream_|(?<!ep)_poll$|select"
 )
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
@@ -74,7 +74,7 @@ def _is_reading(child: Child, answer: Stacks | None) -> bool:
                 if (thread / "stat").read_text(errors="replace").rpartition(") ")[2].startswith("D"):
                     return True
                 place = (thread / "wchan").read_text().partition(".")[0]
-                if int(thread.name) not in python_threads and place != "ep_poll" and _READING.search(place):
+                if int(thread.name) not in python_threads and _READING.search(place):
                     return True
     return False
 

@@ -9,9 +9,12 @@ _NOISE = re.compile(
     rb"|WARNING: All log messages before absl::InitializeLog)",
     re.MULTILINE,
 )
+_TRACE = b"=== Source Location Trace"  # It ends a status, whatever lines that has.
 _CONTINUATION = re.compile(
     rb"To enable the following instructions|=== Source Location Trace|[\w./-]+\.(?:cc|h):\d+\s*$"
-    rb"|/job:\w+/\S+\s*$|\s+\[\[|Additional GRPC error|:UNKNOWN:|:\{\"created|\s*\[type\.googleapis|\s*$"
+    rb"|/job:\w+/\S+\s*$|\s+\[\[|Additional GRPC error|:[A-Z_]+:|:\{\"created|.*\[type\.googleapis|\s*$"
+    rb"|The error could be from a previous operation|The tasks have crashed|RPC: /tensorflow\."
+    rb"|(?:Total )?Number of tasks|The first task at the barrier|Some timed out task names"
 )
 _PROTO_DUMP = b"goo.gle/debug"
 
@@ -26,15 +29,22 @@ class NoiseFilter:
         if not (self._in_message or _NOISE.search(data)):
             self._mid_line = not data.endswith(b"\n")
             return data
-        return b"".join(line for line in data.splitlines(keepends=True) if not self._is_noise(line))
+        lines, kept = data.splitlines(keepends=True), []
+        is_traced, traced = False, []
+        for line in reversed(lines):
+            traced.append(is_traced := line.startswith(_TRACE) or (is_traced and not _NOISE.match(line)))
+        for line, is_traced in zip(lines, reversed(traced), strict=True):
+            if not self._is_noise(line, is_traced):
+                kept.append(line)
+        return b"".join(kept)
 
-    def _is_noise(self, line: bytes) -> bool:
+    def _is_noise(self, line: bytes, is_traced: bool) -> bool:
         if _NOISE.match(line):
             self._in_message, self._in_dump = True, _PROTO_DUMP in line
         elif self._in_dump:
             self._in_message = self._in_dump = bool(re.match(rb"\s|\}|\w+(: | \{)", line))
             self._in_dump &= bool(line.strip())
         elif not self._mid_line:
-            self._in_message &= bool(_CONTINUATION.match(line))
+            self._in_message &= is_traced or bool(_CONTINUATION.match(line))
         self._mid_line = not line.endswith(b"\n")
         return self._in_message

@@ -152,6 +152,10 @@ def _cause(
     in_collectives = all("collective" in (thread.needs or ()) for thread in blocked.values())
     if in_collectives and (fault := different_collectives(places, time)):
         return fault
+    if in_collectives and len(set(places.values())) > 1:
+        reason = f"the workers entered different collectives within one call: {_who_waits(places)}"
+        advice = _SAME_ORDER + "Give them all the same arguments, such as epochs, steps and callbacks."
+        return _hang(None, reason, advice, places, time)
     if "queue" in needs:
         advice = "Enqueue before dequeuing, or from another thread, and close the queue when the data ends."
         return _hang(None, _who_waits(places, "for a queue that nothing fills"), advice, places, time)

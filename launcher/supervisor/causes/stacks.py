@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from launcher.protocol import Frame, Thread
 from launcher.supervisor.tasks import TaskRecord
 from launcher.text import listing, short_name
@@ -14,7 +16,14 @@ _JOINS = ("join", "_wait_for_tstate_lock", "_shutdown", "result", "wait", "as_co
 
 
 def threads_of(task: TaskRecord) -> list[Thread]:
-    return task.inspections[-1].threads if task.inspections else []
+    """A main thread that has TensorFlow's own threads run its ops needs what they do."""
+    threads = task.inspections[-1].threads if task.inspections else []
+    helpers = [each.needs for each in threads if each.needs is not None and not users(each.frames)]
+    needs = sorted({need for each in helpers for need in each}) if helpers else None
+    return [
+        replace(each, needs=needs) if each.needs is None and each.is_main and is_in_tensorflow(each) else each
+        for each in threads
+    ]
 
 
 def users(frames: Iterable[Frame]) -> Stack:
@@ -28,13 +37,11 @@ def calls(frames: Iterable[Frame], file: str, function: str = "") -> bool:
 
 
 def is_in_tensorflow(thread: Thread) -> bool:
-    """In its runtime, or in a lock or a queue that its Python code waits on."""
-    for frame in thread.frames:
-        if frame.package != "python":
-            return frame.package in ("tensorflow", "launcher") and not frame.file.endswith(_WAITS_OUTSIDE)
-        if frame.file not in ("threading.py", "queue.py", "contextlib.py"):
-            return False
-    return False
+    """In its runtime, or at a lock that its Python code waits on."""
+    caller = next((frame for frame in thread.frames if frame.package != "python"), None)
+    if not caller or not (caller is thread.frames[0] or thread.frames[0].file == "threading.py"):
+        return False
+    return caller.package in ("tensorflow", "launcher") and not caller.file.endswith(_WAITS_OUTSIDE)
 
 
 def waits_for_threads(thread: Thread) -> bool:
