@@ -49,7 +49,12 @@ with scratch():
         name: restart_seconds(name, [LAUNCH, spec(name, f"{text}\nrestarts: {KILLS}"), JOB, name])
         for name, text in clusters.items()
     }
-    peer = [*TORCHRUN, "--nproc-per-node=2", f"--max-restarts={KILLS}", str(JOB.with_name(f"torch_{JOB.name}"))]
+    peer = [
+        *TORCHRUN,
+        "--nproc-per-node=2",
+        f"--max-restarts={KILLS}",
+        str(JOB.with_name(f"torch_{JOB.name}")),
+    ]
     torchrun = restart_seconds("torchrun", peer)
 
 for name, each in seconds.items():

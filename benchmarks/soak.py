@@ -1,4 +1,7 @@
-"""Many launches, several at once, each with a seeded random fault at a random moment."""
+"""Many launches, several at once, with seeded random faults at random moments.
+
+With TEST_HOSTS (two hosts that ssh reaches, and that share this disk and process table) hosts stay away too.
+"""
 
 import argparse
 import contextlib
@@ -10,99 +13,196 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 from measure import HERE, LAUNCH, scratch
 
-TASK_FAULTS = ["SIGKILL", "SIGSEGV", "SIGSTOP", "raise"]
+LOSSES = ["SIGKILL", "SIGKILL", "SIGSEGV", "SIGSTOP"]
 LAUNCHER_FAULTS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"]
-PROBLEMS = ["hangs", "orphans", "wrong culprits", "unreadable reports"]
-HANG_S = 60
+PROBLEMS = ["hangs", "orphans", "wrong culprits", "wrong recoveries", "unreadable reports"]
+HOSTS = os.environ.get("TEST_HOSTS", "").split()
+HANG_S = 90
+FAULTS_TO_RECOVER_FROM = 4
 
 
-def pid_of(folder: Path, task: str | None) -> int:
-    """Waits until the task exists; for None, until the run does."""
-    deadline = time.monotonic() + 2 * HANG_S
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            for event in map(json.loads, (folder / "run" / "events.jsonl").read_text().split("\n")[:-1]):
-                if task is None or (event["kind"], event.get("task")) == ("started", task):
-                    return int(event.get("pid", 0))
-        time.sleep(0.02)
-    raise subprocess.TimeoutExpired("starting", 2 * HANG_S)
+class Trial:
+    """One launch. Each public method is a plot, which says what the run should end with."""
 
+    def __init__(self, seed: int) -> None:
+        self.dice, self.folder = random.Random(seed), Path(str(seed)).absolute()
+        self.faults: list[str] = []
+        self.culprits: list[str] = []
+        self.exit_code, self.attempts, self.sizes = 0, 1, list[int]()
+        self.folder.mkdir()
 
-def survivors(folder: Path) -> list[psutil.Process]:
-    return [
-        each
-        for each in psutil.process_iter(["environ"])
-        if (each.info["environ"] or {}).get("SOAK") == str(folder)
-    ]
+    def end(self) -> None:
+        job = self.dice.choice(["local", "worker"])
+        self._launch(f"cluster: {{{job}: 3}}")
+        if self.dice.random() < 0.65:
+            fault = self.dice.choice([*LOSSES[1:], "raise"])
+            self._strike(self._victim(job, fault), fault)
+            self.exit_code = 1 if fault == "raise" else 69
+        else:
+            self._wait(lambda: self._events("runbegan"))
+            time.sleep(self.dice.uniform(0, 20))
+            self.faults.append(fault := self.dice.choice(LAUNCHER_FAULTS))
+            self.process.send_signal(signal.Signals[fault])
+            self.exit_code = -signal.SIGKILL if fault == "SIGKILL" else 128 + signal.Signals[fault]
 
+    def restart(self) -> None:
+        job = self.dice.choice(["local", "worker"])
+        self._launch(f"cluster: {{{job}: 3}}\nrestarts: {FAULTS_TO_RECOVER_FROM}\nhang_timeout: 1")
+        for _ in range(FAULTS_TO_RECOVER_FROM):
+            fault = self.dice.choice(LOSSES + ["hang"] * (job == "worker"))
+            self._strike(self._victim(job, fault), fault)
+        self.attempts += FAULTS_TO_RECOVER_FROM
 
-def trial(seed: int) -> list[str]:
-    dice, folder = random.Random(seed), Path(str(seed)).absolute()
-    job = dice.choice(["local", "worker"])
-    tasks = [f"/job:{job}/task:{index}" for index in range(3)] + ["coordinator"] * (job == "local")
-    victim = dice.choice(tasks) if dice.random() < 0.65 else None
-    fault = dice.choice(TASK_FAULTS if victim else LAUNCHER_FAULTS)
-    if fault == "raise" and job == "local":
-        victim = "coordinator"
-    folder.mkdir()
-    (folder / "spec.yaml").write_text(f"cluster: {{{job}: 3}}\nfreeze_timeout: 5\ngrace_period: 2")
-    command = [LAUNCH, "--out", "run", "spec.yaml", str(HERE / "workloads" / "busy.py")]
-    with open(folder / "said", "wb") as said:
-        env = os.environ | {"SOAK": str(folder)}
-        process = subprocess.Popen(
-            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=said, stderr=said
-        )
-    problems = []
-    try:
-        pid = pid_of(folder, victim) or process.pid
-        time.sleep(dice.uniform(0, 4 if victim else 12))
-        if fault == "raise":
-            (folder / "raise").write_text(str(victim))
+    def replace(self) -> None:
+        jobs = "chief: 1, worker: {tasks: 3, run: server, replace: true}, ps: {tasks: 1, run: server}"
+        self._launch(f"cluster: {{{jobs}}}\nrestarts: {FAULTS_TO_RECOVER_FROM}")
+        self._wait((self.folder / "stepping").exists)
+        for _ in range(FAULTS_TO_RECOVER_FROM):
+            self._strike(self._victim("worker", ""), self.dice.choice(LOSSES))
+
+    def shrink(self) -> None:
+        """A host's agent is killed, and its Python then refuses to start for as long as it is away."""
+        python, away = self.folder / "python", self.folder / "away"
+        python.write_text(f'#!/bin/sh\ntest "$(cat {away})" != "$(hostname)" && exec {sys.executable} "$@"')
+        python.chmod(0o755)
+        tasks = f"{{tasks: [localhost, {', '.join(HOSTS)}], min_tasks: 2}}"
+        self._launch(f"cluster: {{worker: {tasks}}}\npython: {python}\nrestarts: 3")
+        away.write_text("")
+        self._wait((self.folder / "stepping").exists)
+        away.write_text(HOSTS[index := self.dice.randrange(2)])
+        self._strike(f"/job:worker/task:{1 + index}", "host")
+        self._strike(f"/job:worker/task:{self.dice.randrange(2)}", self.dice.choice(LOSSES))
+        self._wait(lambda: len(self._events("shrunk")) == 2)
+        away.write_text("")
+        self._strike(f"/job:worker/task:{self.dice.randrange(2)}", self.dice.choice(LOSSES))
+        self.attempts, self.sizes = 4, [3, 2, 2, 3]
+
+    def problems(self, plot: Callable[["Trial"], None]) -> list[str]:
+        found = []
+        try:
+            plot(self)
+            if not self.exit_code:
+                (self.folder / "stop").touch()
+            self.process.wait(HANG_S)
+        except subprocess.TimeoutExpired:
+            found.append("hangs" if self.process.poll() is None else "wrong recoveries")
+            self.process.kill()
+        found += ["orphans"] * self._kill_orphans()
+        if self.process.wait() == -signal.SIGKILL:
+            subprocess.run([LAUNCH, "report", self.folder / "run"], capture_output=True)
+        try:
+            attempts = json.loads((self.folder / "run" / "report.json").read_text())["attempt_log"]
+        except (OSError, ValueError):
+            return [*found, "unreadable reports"]
+        if (self.process.returncode, self._blamed()) != (self.exit_code, self.culprits):
+            found.append("wrong culprits")
+        sizes = [len(each["hosts"]) for each in attempts]
+        if not self.exit_code and (len(attempts) != self.attempts or sizes != (self.sizes or sizes)):
+            found.append("wrong recoveries")
+        return found
+
+    def _launch(self, spec: str) -> None:
+        common = f"freeze_timeout: 8\ngrace_period: 2\nenv: {{SOAK: {self.folder}}}"
+        (self.folder / "spec.yaml").write_text(f"{spec}\n{common}")
+        command = [LAUNCH, "--out", "run", "spec.yaml", str(HERE / "workloads" / "busy.py")]
+        with open(self.folder / "said", "wb") as said:
+            env = os.environ | {"SOAK": str(self.folder)}
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, stdout=said, stderr=said
+            )
+
+    def _victim(self, job: str, fault: str) -> str:
+        servers_too = job == "worker" or fault != "raise"
+        tasks = [f"/job:{job}/task:{index}" for index in range(3)] * servers_too
+        return self.dice.choice(tasks + ["coordinator"] * (job == "local"))
+
+    def _strike(self, victim: str, fault: str) -> None:
+        """Returns once the launcher has named somebody for it."""
+        pid = self._wait(lambda: self._pid(victim))
+        time.sleep(self.dice.uniform(0, 4))
+        if fault in ("raise", "hang"):
+            (self.folder / fault).write_text(victim)
+        elif fault == "host":
+            os.kill(psutil.Process(pid).ppid(), signal.SIGKILL)
         else:
             os.kill(pid, signal.Signals[fault])
-        process.wait(HANG_S)
-    except subprocess.TimeoutExpired:
-        problems.append("hangs")
-        process.kill()
-    for orphan in psutil.wait_procs(survivors(folder), 5)[1]:
-        with contextlib.suppress(psutil.Error):
-            if orphan.status() != psutil.STATUS_ZOMBIE:
-                problems.append("orphans")
-                orphan.kill()
-    if (victim, fault) == (None, "SIGKILL"):
-        subprocess.run([LAUNCH, "report", folder / "run"], capture_output=True)
-        expected = -signal.SIGKILL.value
-    else:
-        expected = (1 if fault == "raise" else 69) if victim else 128 + signal.Signals[fault]
-    try:
-        failure = json.loads((folder / "run" / "report.json").read_text())["failure"]
-        if (process.wait(), failure and failure["task"]) != (expected, victim):
-            problems.append("wrong culprits")
-    except (OSError, ValueError):
-        problems.append("unreadable reports")
+        self.faults.append(f"{fault} in {victim}")
+        self.culprits.append(victim)
+        self._wait(lambda: len(self._blamed()) >= len(self.culprits))
+
+    def _pid(self, task: str) -> int | None:
+        """Of its present life, if that has begun."""
+        pid = None
+        for event in self._events("started", "replaced", "attemptended"):
+            if event.get("task", task) == task:
+                pid = event.get("pid")
+        return pid
+
+    def _blamed(self) -> list[str | None]:
+        found = (event.get("failure", event) for event in self._events("replaced", "attemptended"))
+        return [each["task"] for each in found if each]
+
+    def _events(self, *kinds: str) -> list[dict[str, Any]]:
+        starts = tuple(f'{{"kind":"{kind}"' for kind in kinds)
+        with contextlib.suppress(OSError):
+            lines = (self.folder / "run" / "events.jsonl").read_text().split("\n")[:-1]
+            return [json.loads(line) for line in lines if line.startswith(starts)]
+        return []
+
+    def _wait(self, condition: Callable[[], Any]) -> Any:
+        deadline = time.monotonic() + HANG_S
+        while True:
+            is_over = self.process.poll() is not None or time.monotonic() > deadline
+            if result := condition():
+                return result
+            if is_over:
+                raise subprocess.TimeoutExpired("launch", HANG_S)
+            time.sleep(0.1)
+
+    def _kill_orphans(self) -> int:
+        everybody = psutil.process_iter(["environ"])
+        ours = [each for each in everybody if (each.info["environ"] or {}).get("SOAK") == str(self.folder)]
+        count = 0
+        for orphan in psutil.wait_procs(ours, 5)[1]:
+            with contextlib.suppress(psutil.Error):
+                if orphan.status() != psutil.STATUS_ZOMBIE:
+                    count += 1
+                    orphan.kill()
+        return count
+
+
+def run(seed: int) -> Counter[str]:
+    trial = Trial(seed)
+    plot = trial.dice.choice(
+        [Trial.end] * 4 + [Trial.restart, Trial.replace] * 2 + [Trial.shrink] * bool(HOSTS)
+    )
+    problems = trial.problems(plot)
     print(
-        f"seed {seed}: {fault} in {victim or 'the launcher'} of {job}: {', '.join(problems) or 'ok'}",
-        flush=True,
+        f"seed {seed}, {plot.__name__}: {'; '.join(trial.faults)}: {', '.join(problems) or 'ok'}", flush=True
     )
     if problems:
-        print(f"exit {process.returncode}", (folder / "said").read_text(errors="replace")[-2000:])
-    return problems
+        lines = (trial.folder / "said").read_text(errors="replace").splitlines()
+        print(f"exit {trial.process.returncode}", *[each for each in lines if "launch:" in each], sep="\n")
+    return Counter(problems + ["faults"] * len(trial.faults))
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--runs", type=int, default=100)
+parser.add_argument("--runs", type=int, default=125, help="of about 2.5 faults each")
 parser.add_argument("--at-once", type=int, default=3)
 parser.add_argument("--seed", type=int, default=0, help="of the first run; each next run adds 1")
 args = parser.parse_args()
 with scratch(), ThreadPoolExecutor(args.at_once) as pool:
-    found = Counter(
-        each for problems in pool.map(trial, range(args.seed, args.seed + args.runs)) for each in problems
-    )
-print(f"{args.runs} runs:", ", ".join(f"{found[problem]} {problem}" for problem in PROBLEMS))
+    found = sum(pool.map(run, range(args.seed, args.seed + args.runs)), Counter[str]())
+print(
+    f"{args.runs} runs, {found.pop('faults')} faults:",
+    ", ".join(f"{found[each]} {each}" for each in PROBLEMS),
+)
 sys.exit(bool(found))

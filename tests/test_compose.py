@@ -61,6 +61,14 @@ def test_the_jobs_exit_code_is_returned_and_it_is_not_root(project):
     project.start(UP, env={"JOB": "jobs/mine.py 7"}).ends(7, within=550)
 
 
+def test_a_task_that_the_kernel_kills_for_memory_is_told_so(project):
+    project.start(["docker", "compose", "build"]).ends(within=550)
+    inside = "cd /tmp; echo 'hog = [0.5] * 10**8' >job.py; launch -n 1 job.py"
+    limits = ["--memory=300m", "--memory-swap=300m", "--network=none"]
+    run = project.start(["docker", "run", "--rm", *limits, "--entrypoint=sh", "tf-launch", "-c", inside])
+    assert "MB): out of memory" in run.ends(69).stderr
+
+
 @pytest.mark.parametrize("silently", [False, True])
 def test_the_lstm_trains_and_a_killed_container_is_named(project, silently):
     run = project.start(UP, env={"JOB": "jobs/char_lstm.py --steps 100000"})

@@ -1,5 +1,6 @@
 """Real sshd and real Slurm. TEST_HOSTS names two hosts, which are also Slurm's nodes where there is Slurm."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -247,17 +248,89 @@ def test_a_killed_launcher_leaves_nothing(work, backend):
     ids=["ssh", "slurm"],
 )
 def test_a_cut_link_is_named_and_the_host_that_was_cut_off_ends_its_tasks(work, backend, job, script):
-    if not say("ip", "link", "show", f"to-{SECOND}"):
-        pytest.skip(f"there is no link to-{SECOND} to cut")
     run = work.launch(spec(backend, job, "freeze_timeout: 3"), script).until("running", 1 + (job == "worker"))
     far_pid = run.pid(f"/job:{job}/task:1")
-    subprocess.run(["ip", "link", "set", f"to-{SECOND}", "down"], check=True)
-    try:
+    with cut_off(SECOND):
         run.ends(69, within=3 + 7)
         wait_for(lambda: not os.path.exists(f"/proc/{far_pid}"), 3)  # These hosts share their process table.
-    finally:
-        subprocess.run(["ip", "link", "set", f"to-{SECOND}", "up"], check=True)
     assert run.report["failure"]["task"] == f"/job:{job}/task:1"
+
+
+@contextlib.contextmanager
+def cut_off(host):
+    if not say("ip", "link", "show", f"to-{host}"):
+        pytest.skip(f"there is no link to-{host} to cut")
+    subprocess.run(["ip", "link", "set", f"to-{host}", "down"], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["ip", "link", "set", f"to-{host}", "up"], check=True)
+
+
+def test_keras_goes_on_without_a_host_that_stays_away_and_takes_it_back_later(work):
+    job = """
+        import json, os, time
+        import keras
+        import numpy as np
+
+        workers = len(json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"])
+        attempt = int(os.environ["LAUNCH_ATTEMPT"])
+
+        class Pause(keras.callbacks.Callback):
+            def on_epoch_begin(self, epoch, logs=None):
+                if (attempt, epoch) in [(0, 2), (1, 4)]:
+                    time.sleep(1)
+                    print(f"paused at {epoch} on {workers}")
+                    time.sleep(1000)
+
+        x = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
+        layers = [keras.layers.Dense(1, kernel_initializer="zeros") for _ in range(2)]
+        models = [keras.Sequential([keras.Input((3,)), layer]) for layer in layers]
+        backup = keras.callbacks.BackupAndRestore(os.environ["LAUNCH_RUN_DIR"] + "/backup")
+        for model, callbacks in zip(models, [[backup, Pause()], []]):
+            model.compile(keras.optimizers.Adam(0.1), "mse")
+            model.fit(x, x.sum(1), 8, 6, verbose=0, callbacks=callbacks, shuffle=False)
+        print(workers, "workers, equal", np.allclose(*(each.get_weights()[0] for each in models), atol=1e-4))
+    """
+    workers = f"{{tasks: [{FIRST}, {SECOND}, localhost], min_tasks: 2}}"
+    text = f"cluster: {{worker: {workers}}}\ndata_parallel: true\nrestarts: 2\nfreeze_timeout: 8"
+    run = work.launch(text, job).until("paused at 2 on 3", 3)
+    with cut_off(FIRST):
+        run.until("paused at 4 on 2", 2)
+    wait_for(lambda: say("ssh", FIRST, "echo back"))
+    os.kill(run.pid("/job:worker/task:1"), signal.SIGKILL)
+    assert run.ends().stdout == "paused at 2 on 3\npaused at 4 on 2\n3 workers, equal True\n"
+    hosts = [list(each["hosts"].values()) for each in run.report["attempt_log"]]
+    assert hosts == [[FIRST, SECOND, "localhost"], [SECOND, "localhost"], [FIRST, SECOND, "localhost"]]
+    for text in (run.stderr, (run.folder / "report.html").read_text()):
+        assert f"with 2 tasks, numbered anew, without {FIRST}: " in text
+        assert f"with 3 tasks, since {FIRST} came back" in text
+
+
+@both_backends
+def test_a_task_whose_agent_was_killed_is_replaced_on_its_address(work, backend):
+    job = """
+        import os, time
+        print("running", os.environ["LAUNCH_ATTEMPT"], os.environ["TF_CONFIG"])
+        while not os.path.exists("stop"):
+            time.sleep(0.1)
+    """
+    text = spec(backend, "worker", "restarts: 1").replace("worker: ", "worker: {replace: true, tasks: ")
+    run = work.launch(text.replace("}\n", "}}\n", 1), job).until("running", 2)
+    say("ssh", SECOND, f"kill -9 $(ps -o ppid= {run.pid('/job:worker/task:1')})")
+    run.until("running 1")
+    work.write("stop", "")
+    first, second = run.ends().log("worker-1").splitlines()
+    assert (second, run.stdout.count("running")) == (first.replace("running 0", "running 1"), 1)
+
+
+def test_ctrl_c_between_attempts_brings_a_hosts_files_back(work, unshared):
+    work.write(unshared / "job.py", "import os\nprint(1, file=open('made', 'a'), flush=True)\nos.abort()")
+    work.write(unshared / "spec.yaml", f"cluster: {{worker: [{FIRST}]}}\nrestarts: 9")
+    run = work.command("spec.yaml", "job.py", cwd=unshared).until("Restart 3 of 9")
+    run.process.send_signal(signal.SIGINT)
+    assert f"the files that the job wrote on {FIRST} are in" in run.ends(130).stderr
+    assert (unshared / "runs" / "latest" / "hosts" / FIRST / "job" / "made").read_text().startswith("1\n" * 3)
 
 
 @needs_slurm
