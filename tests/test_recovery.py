@@ -96,6 +96,15 @@ def test_workers_killed_at_random_are_replaced_and_work_while_the_chief_goes_on(
     )
 
 
+def test_a_chief_that_ends_while_a_worker_is_away_exits(work):
+    spec = SPECS / "parameter_server.yaml"
+    run = work.launch(spec, SCHEDULING).until("worked", 20)
+    os.kill(run.pid("/job:worker/task:1"), signal.SIGKILL)
+    run.until("failed with")
+    work.write("stop", "")
+    assert run.ends(within=60).report["attempts"] == 1
+
+
 def test_a_job_that_needs_the_lost_task_is_restarted_whole(work):
     run = work.launch("cluster: {local: {tasks: 2, replace: true}}\nrestarts: 1", ENDLESS).until("running")
     os.kill(run.pid("/job:local/task:1"), signal.SIGKILL)

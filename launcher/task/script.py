@@ -18,7 +18,7 @@ from launcher.agent import port_lock
 from launcher.protocol import Abandon, Exiting, Go, Lingering, Process, Raised
 from launcher.task import exceptions, hooks, imports, keras, spinning
 from launcher.task.channel import Channel
-from launcher.task.joining import chief, config, contexts, servers, sessions
+from launcher.task.joining import chief, config, contexts, coordinators, servers, sessions
 from launcher.task.orders import STACK_SIGNAL, Orders
 from launcher.task.stacks import Inspector
 from launcher.task.tracing import functions, inputs, scheduled
@@ -88,6 +88,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             "a Session that waits for a server is not noticed": lambda: sessions.install(channel),
             "a strategy that waits for a task is not noticed": lambda: contexts.install(channel, on_joined),
             "workers look for their chief only every 30 s": chief.install,
+            "a chief may not exit just after a worker was lost": coordinators.install,
         }
         if process.cpus:
             optional["idle threads keep spinning"] = spinning.install
