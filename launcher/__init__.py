@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.errors import LaunchError
     from launcher.supervisor.embedded import Cluster, cluster
-    from launcher.task.api import devices, record, session, span
+    from launcher.task.api import connect, devices, record, session, span
 
 __version__ = "0.2.0"
-__all__ = ["Cluster", "LaunchError", "cluster", "devices", "record", "session", "span"]
+__all__ = ["Cluster", "LaunchError", "cluster", "connect", "devices", "record", "session", "span"]
 
 _HOMES = {"Cluster": "supervisor.embedded", "cluster": "supervisor.embedded", "LaunchError": "errors"}
 

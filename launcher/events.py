@@ -14,7 +14,8 @@ StepKind = Literal["span", "session", "function", "loop"]
 TraceMode = Literal["off", "sample", "all"]
 TrainingWay = Literal["shared", "strategy", "alone", "own loop"]
 ThreadKind = Literal["main", "other", "helper"]  # a helper is a queue runner, or the like
-Status = Literal["succeeded", "failed", "interrupted"]
+Status = Literal["succeeded", "failed", "interrupted", "running"]
+ProgramKind = Literal["script", "module", "command"]
 
 
 class Message(Struct, tag_field="kind", tag=str.lower, omit_defaults=True, kw_only=True):
@@ -42,11 +43,24 @@ class Failure(Struct):
 
 
 class RunBegan(Event):
+    """Each `--resume` adds one."""
+
     format: int
     version: str
     command: list[str]
     backend: str
     trace: TraceMode
+    run_id: str = ""
+    program: ProgramKind = "script"
+    cwd: str = ""
+    spec: str = ""  # as YAML, with `--set` applied and its secrets left out
+    spec_path: str = ""
+    overridden: list[str] = []  # the keys of `--set`
+    batch_job: str = ""  # that the launcher ran in
+
+
+class Queued(Event):
+    """The run waits for its allocation."""
 
 
 class AttemptBegan(Event):
@@ -251,6 +265,7 @@ class RunEnded(Event):
 
 AnyEvent = (
     RunBegan
+    | Queued
     | AttemptBegan
     | Shrunk
     | Replaced

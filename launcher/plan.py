@@ -150,8 +150,10 @@ def processes(
     host: Hello,
     arguments: Sequence[str] = (),
     life: int = 0,
+    is_command: bool = False,
+    earlier_lives: int = 0,
 ) -> list[Process]:
-    """What one host runs."""
+    """What one host runs. A command's own words come first, as in `bash run.sh`."""
     here = [task for task in planned if task.machine == machine and task.run != "attached"]
     share = threads(spec, here, host.cores)
     gpus = _gpus(spec, here, host)
@@ -169,13 +171,18 @@ def processes(
         own = {name: value for name, value in own.items() if job.threads or name not in env | host.env}
         if task.name in gpus:
             own["CUDA_VISIBLE_DEVICES"] = gpus[task.name]
-        args = None
+        args, templates = None, spec.task_env | job.task_env
+        jobs = cluster(planned, addresses, task.job) if templates or task.run == "script" else {}
+        own |= {name: _fill(text, task, jobs) for name, text in templates.items()}
         if task.run == "script":
-            jobs = cluster(planned, addresses, task.job)
             role = {"task": {"type": task.job, "index": task.index}} if task.job else {}
-            own |= {"TF_CONFIG": json.dumps({"cluster": jobs, **role}), "LAUNCH_ATTEMPT": str(life)}
+            own |= {
+                "TF_CONFIG": json.dumps({"cluster": jobs, **role}),
+                "LAUNCH_ATTEMPT": str(earlier_lives + life),
+            }
             own |= {"LAUNCH_TARGET": session_target} if session_target else {}
-            args = [*(_fill(text, task, jobs) for text in (*spec.args, *job.args)), *arguments]
+            filled = [_fill(text, task, jobs) for text in (*spec.args, *job.args)]
+            args = [*arguments, *filled] if is_command else [*filled, *arguments]
         port, own_cpus = addresses[task.name].port if task.job else None, cpus.get(task.name, [])
         result.append(
             Process(task.name, task.job, task.index, task.lead, args, env, own, own_cpus, port, life)

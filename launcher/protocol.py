@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from launcher import events
-from launcher.events import AnyEvent, Message, TraceMode
+from launcher import events, program
+from launcher.events import AnyEvent, Message, ProgramKind, TraceMode
 
 Stream = Literal["stdout", "stderr"]
 # How schedulers ask for a checkpoint. They go to the scripts, and the run goes on.
@@ -66,6 +66,7 @@ class File(Message):
     offset: int
     data: bytes
     executable: bool
+    is_output: bool = False  # The job wrote it before the run was resumed.
 
 
 class Spawn(Message):
@@ -85,6 +86,14 @@ class Spawn(Message):
     shared_seed: int | None = None  # with `data_parallel`
     gradient_type: str = "float32"
     scratch: str = ""  # a folder for profiles on their way, which the agent names and removes
+    script_kind: ProgramKind = "script"
+    module_root: str = ""  # where a module is, on a host that would not look there
+
+    def search_path(self, process: Process) -> list[str]:
+        return [*program.search_path(self.cwd, process.env), *filter(None, [self.module_root])]
+
+    def home(self, process: Process) -> program.Home:
+        return program.home(self.script_kind, self.script, self.search_path(process))
 
 
 class Probe(Message):
@@ -251,6 +260,7 @@ class Raised(Message):
     traceback: str
     from_peer: bool  # the kind of error that another task's failure sets off
     frames: list[Frame] = []
+    advice: str | None = None
 
 
 class Lost(Message):

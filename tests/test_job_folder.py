@@ -25,6 +25,9 @@ def test_the_files_that_are_sent_are_those_that_git_would_add(tmp_path_factory, 
         ["git", "ls-files", "--others", "--exclude-standard"], cwd=root / "job", text=True
     )
     assert (
-        sorted(str(path.relative_to(root / "job")) for path in selection.files(root / "job/job.py"))
+        sorted(
+            str(path.relative_to(root / "job"))
+            for path in selection.files(root / "job", [root / "job/job.py"])
+        )
         == listed.split()
     )

@@ -1,6 +1,7 @@
 """One task's process and its pipes, from the agent's side."""
 
 import contextlib
+import functools
 import os
 import queue
 import selectors
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from launcher import protocol
 from launcher.agent.relay import OutputRelay
 from launcher.events import Message, Started
+from launcher.program import Home
 from launcher.task.orders import Descriptors
 
 
@@ -24,7 +26,9 @@ class Child:
         send: Callable[[Message], None],
     ) -> None:
         self.process, self.freeze_timeout = process, order.freeze_timeout
-        self.script = os.path.join(order.cwd, order.script)
+        self.is_command = self.is_script and order.script_kind == "command"
+        self.is_stopping = False
+        self._order = order
         self.pid: int | None = None
         self.exited = False
         self.stacks: queue.SimpleQueue[protocol.Stacks] = queue.SimpleQueue()
@@ -46,9 +50,21 @@ class Child:
     def is_script(self) -> bool:
         return self.process.args is not None
 
+    @functools.cached_property
+    def home(self) -> Home:
+        return self._order.home(self.process)
+
+    def has_others_in_group(self) -> bool:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self.pid:
+                os.killpg(self.pid, 0)
+                return True
+        return False
+
     def obey(self, order: Message) -> None:
         match order:
             case protocol.Signal():
+                self.is_stopping |= order.number not in protocol.USER_SIGNALS
                 self.signal(order.number)
             case protocol.Written():
                 self._relays[order.stream].written(order.count)

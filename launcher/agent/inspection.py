@@ -12,6 +12,7 @@ import psutil
 
 from launcher.agent.children import Child
 from launcher.events import Message
+from launcher.program import Home
 from launcher.protocol import Inspect, Inspection, Stacks, Thread
 from launcher.task import frames
 from launcher.task.orders import STACK_SIGNAL
@@ -27,7 +28,7 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 def report(children: Sequence[Child], order: Inspect, send: Callable[[Message], None]) -> None:
     """Blocks for up to a second."""
     alive = [child for child in children if child.pid and not child.exited]
-    scripts = [child for child in alive if child.is_script]
+    scripts = [child for child in alive if child.is_script and not child.is_command]
     before = _cpu_seconds(alive)
     for child in scripts:
         while not child.stacks.empty():
@@ -48,7 +49,7 @@ def report(children: Sequence[Child], order: Inspect, send: Callable[[Message], 
     dumped = _dumps(silent)
     for child in alive:
         answer = answers.get(child)
-        threads = answer.threads if answer else _threads(dumped.get(child, b""), child.script)
+        threads = answer.threads if answer else _threads(dumped.get(child, b""), child.home)
         is_reading = (bool(answer) or not child.is_script) and _is_reading(child, answer)
         send(Inspection(cpu_s[child], is_reading, threads, task=child.process.task))
 
@@ -93,12 +94,12 @@ def _read(child: Child) -> bytes:
     return b""
 
 
-def _threads(dump: bytes, script: str) -> list[Thread]:
+def _threads(dump: bytes, home: Home) -> list[Thread]:
     """The main thread comes last in a dump."""
     threads: list[Thread] = []
     for text in dump.decode(errors="replace").strip().split("\n\n")[::-1]:
         found = _DUMPED_FRAME.findall(text)
-        stack = [frames.frame(path, int(line), function, script) for path, line, function in found]
+        stack = [frames.frame(path, int(line), function, home) for path, line, function in found]
         if stack and not frames.is_listener(stack):
             threads.append(Thread(stack, is_main=not threads, is_still=True))
     return threads

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from launcher.agent.children import Child
-from launcher.agent.forking import way_to_start
+from launcher.agent.forking import Way, way_to_start, way_to_start_module
 from launcher.protocol import Spawn
 from launcher.task.orders import MOST_TASKS, Orders, with_grpc_options
 
@@ -67,7 +67,7 @@ class Interpreters:
         self._parents: list[_Interpreter] = []
 
     def start(self, order: Spawn, children: Sequence[Child], stdin: int) -> None:
-        way = way_to_start(Path(order.cwd, order.script)) if order.script else "late"
+        way = _way(order, children)
         groups: dict[Env | Child, list[Child]] = {}
         for child in children:
             shares = sys.platform == "linux" and (not child.is_script or way == "fork")
@@ -102,3 +102,13 @@ class Interpreters:
 
     def idle_parents(self) -> set[int]:
         return {each.process.pid for each in self._parents if not each.unborn}
+
+
+def _way(order: Spawn, children: Sequence[Child]) -> Way:
+    if order.script_kind == "command" or not order.script:
+        return "late"
+    if order.script_kind == "script":
+        return way_to_start(Path(order.cwd, order.script))
+    paths = {tuple(order.search_path(child.process)) for child in children if child.is_script}
+    ways = {way_to_start_module(order.script, path) for path in paths}
+    return ways.pop() if len(ways) == 1 else "late"

@@ -168,6 +168,7 @@ class Agent:
         for number in set(os.read(self._signals, 4096)):
             if number in reaper.STOP_SIGNALS:
                 self._send(protocol.Signalled(number, direct=True))
+                self._tasks.expect_to_stop()
             elif number in protocol.USER_SIGNALS:
                 self._signalled[number] = time.monotonic()
         self._tasks.reap()

@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 
 def socket_fds(pid: int | str) -> dict[int, int]:
@@ -18,11 +18,13 @@ def socket_fds(pid: int | str) -> dict[int, int]:
     return found
 
 
-def lock(pid: int | str = "self", duplicate: Callable[[int], int] = os.dup) -> None:
+def lock(
+    pid: int | str = "self", duplicate: Callable[[int], int] = os.dup, spared: Collection[int] = ()
+) -> None:
     """Tie each TCP listener to the loopback device, then drop whoever connected from outside first."""
     ports = set()
     for closing_listeners in (True, False):
-        for fd in socket_fds(pid):
+        for fd in [fd for fd, inode in socket_fds(pid).items() if inode not in spared]:
             with contextlib.suppress(OSError), _borrow(duplicate(fd)) as sock:
                 if sock.family not in (socket.AF_INET, socket.AF_INET6) or sock.type != socket.SOCK_STREAM:
                     continue

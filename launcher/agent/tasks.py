@@ -20,12 +20,14 @@ from launcher.agent.usage import UsageWatch
 from launcher.events import Exited, Message
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_FATAL = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGTERM)
 
 
 class Tasks:
     def __init__(self, selector: selectors.BaseSelector, send: Callable[[Message], None]) -> None:
         self._selector, self._send = selector, send
         self._children: dict[str, Child] = {}
+        self._ending: dict[Child, Exited] = {}
         self._input = InputRelay(send)
         self._usage = UsageWatch(self._all, send)
         self._firewall = Firewall(send, self._ask_to_lock)
@@ -40,6 +42,7 @@ class Tasks:
             if earlier := self._children.get(process.task):
                 reaper.kill_session(earlier.pid)  # What it forked may hold its port.
                 earlier.close()
+                self._ending.pop(earlier, None)
             process.own_env["LAUNCH_RUN_DIR"] = order.run_dir
             children.append(Child(process, order, self._selector, self._send))
             self._children[process.task] = children[-1]
@@ -60,18 +63,31 @@ class Tasks:
             if child.is_script:
                 child.signal(number)
 
+    def expect_to_stop(self) -> None:
+        """The scheduler has signalled every process."""
+        for child in self._all():
+            child.is_stopping = True
+
     def clear(self) -> None:
         reaper.kill_descendants(self._interpreters.idle_parents(), self.reap)
         for child in self._all():
             child.close()
         self._children.clear()
+        self._ending.clear()
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (status := os.wait4(-1, os.WNOHANG))[0]:
-                self._report_exit(*status)
+                self._note_exit(*status)
+        for child, exited in list(self._ending.items()):
+            # A shell dies of SIGTERM at once, while the program that it started is saving its work.
+            if not (child.is_command and child.is_stopping and child.has_others_in_group()):
+                del self._ending[child]
+                child.exited = True
+                child.drain()
+                self._send(exited)
 
-    def _report_exit(self, pid: int, status: int, used: resource.struct_rusage) -> None:
+    def _note_exit(self, pid: int, status: int, used: resource.struct_rusage) -> None:
         when = time.time()
         for child in self._all():
             while child.pid in (None, pid) and child.listen():
@@ -80,13 +96,13 @@ class Tasks:
         unborn = self._interpreters.ended(pid)
         for child in self._all():
             if not child.exited and (child.pid == pid or child in unborn):
-                child.exited = True
-                child.drain()
                 code, cpu_s = os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime
+                if child.is_command and code - 128 in _FATAL:  # How a shell tells of its program's death.
+                    code = 128 - code
                 peak_mb = round(used.ru_maxrss * _RSS_UNIT / 1e6, 1)
                 out_of_memory = code == -signal.SIGKILL and self._usage.has_kernel_just_killed()
-                self._send(
-                    Exited(code, round(cpu_s, 3), peak_mb, out_of_memory, task=child.process.task, time=when)
+                self._ending[child] = Exited(
+                    code, round(cpu_s, 3), peak_mb, out_of_memory, task=child.process.task, time=when
                 )
 
     def _all(self) -> list[Child]:

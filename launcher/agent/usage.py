@@ -48,9 +48,13 @@ class UsageWatch:
         if not child.pid or child.exited:
             return None
         try:
-            with (process := psutil.Process(child.pid)).oneshot():
-                cpu_s, rss = sum(process.cpu_times()[:4]), process.memory_info().rss
-                is_stopped = process.status() in _STOPPED
+            process = psutil.Process(child.pid)
+            family = [process, *process.children(recursive=True)] if child.is_command else [process]
+            cpu_s, rss, is_stopped = 0.0, 0, False
+            for each in family:
+                with each.oneshot():
+                    cpu_s, rss = cpu_s + sum(each.cpu_times()[:4]), rss + each.memory_info().rss
+                    is_stopped |= each.status() in _STOPPED
         except psutil.Error:
             return None
         # A script is judged by its state alone: one that is busy in C cannot answer either.

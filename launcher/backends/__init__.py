@@ -1,11 +1,11 @@
 """How an agent starts on a host."""
 
 from launcher.backends.base import Backend
-from launcher.backends.slurm import SlurmBackend
+from launcher.backends.slurm import SlurmBackend, batch_job, is_requeued
 from launcher.backends.ssh import SshBackend
 from launcher.spec import Spec
 
-__all__ = ["Backend", "for_spec"]
+__all__ = ["Backend", "batch_job", "for_spec", "is_requeued"]
 
 
 def for_spec(spec: Spec) -> Backend:

@@ -32,7 +32,7 @@ class SlurmBackend(Backend):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._job = os.environ.get("SLURM_JOB_ID", "")
+        self._job = batch_job()
         self._salloc: subprocess.Popen[bytes] | None = None
 
     def allocate(self, keep_waiting: Callable[[str], bool]) -> list[str]:
@@ -126,6 +126,15 @@ class SlurmBackend(Backend):
                 place = rivals.index(job) + 1
                 return f"Slurm job {job} is number {place} in the queue of {partition} ({reason})"
         return ""
+
+
+def batch_job() -> str:
+    """The one that the launcher itself runs in, if any."""
+    return os.environ.get("SLURM_JOB_ID", "")
+
+
+def is_requeued() -> bool:
+    return bool(batch_job()) and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
 def _missing(program: str) -> LaunchError:

@@ -21,8 +21,9 @@ class SshBackend(Backend):
     def explain_failure(self, machine: str, code: int | None, stderr: str) -> str:
         if code != _SSH_FAILED:
             return super().explain_failure(machine, code, stderr)
+        login = "@".join(filter(None, [self.spec.host(machine).user, machine]))
         cure = next((cure for sign, cure in _CURES.items() if sign in stderr), "check that `ssh {0}` works")
-        return f"unreachable ({''.join(stderr.strip().splitlines()[-1:])}); {cure.format(machine)}"
+        return f"unreachable ({''.join(stderr.strip().splitlines()[-1:])}); {cure.format(login)}"
 
     def _on_host(self, machine: str, command: list[str]) -> list[str]:
         options = {
@@ -37,6 +38,7 @@ class SshBackend(Backend):
         as_typed = next(address.host for address in addresses if address.machine == machine)
         _configured_host_name(as_typed)  # Asked now, so that `peer_host` starts no process.
         flags = [f"-o{name}={value}" for name, value in options.items()]
+        flags += ["-l", user] if (user := self.spec.host(machine).user) else []
         return ["ssh", "-T", *flags, "--", as_typed, f"exec {shlex.join(command)}"]
 
     def _remote_name(self, name: str, host: Hello) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from launcher import __version__
-from launcher.cli import check, compare, report, run, serve
+from launcher.cli import check, compare, list_runs, logs, report, run, serve, stop
 from launcher.errors import LaunchError
 
 
@@ -21,7 +21,8 @@ class _Commands(click.Group):
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("launch", "[OPTIONS] SPEC JOB.py [ARGS]...")
-        formatter.write_usage("launch", "[OPTIONS] -n N JOB.py [ARGS]...", prefix="   or: ")
+        for usage in ("SPEC -m MODULE [ARGS]...", "-n N JOB.py [ARGS]...", "--resume RUN_DIR"):
+            formatter.write_usage("launch", f"[OPTIONS] {usage}", prefix="   or: ")
         formatter.write_usage("launch", "COMMAND [ARGS]...", prefix="   or: ")
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -44,7 +45,16 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run.run, check.check, serve.serve, report.report, compare.compare],
+    commands=[
+        run.run,
+        check.check,
+        serve.serve,
+        report.report,
+        compare.compare,
+        list_runs.list_runs,
+        logs.logs,
+        stop.stop,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tf-launch")

@@ -1,52 +1,98 @@
-"""Checking a run's command line, before anything is started."""
+"""A run's command line to a Request."""
 
 import difflib
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from launcher.errors import InputError
-from launcher.spec import Spec, load, parse
+from launcher.spec import SUFFIXES, load, overrides, parse
 
-_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+if TYPE_CHECKING:
+    from launcher.supervisor.request import Request
+
+# What other tools call our commands.
+_SYNONYMS = dict.fromkeys(["ls", "ps", "status", "runs"], "list") | dict.fromkeys(["log", "tail"], "logs")
+_SYNONYMS |= dict.fromkeys(["kill", "cancel", "down"], "stop") | {"diff": "compare", "validate": "check"}
+_SYNONYMS |= {"resume": "--resume", "detach": "--detach", "help": "--help", "version": "--version"}
 
 
-def is_spec(path: str) -> bool:
-    return path.endswith(_SPEC_SUFFIXES)
+def refuse_mistyped(word: str, commands: Collection[str]) -> None:
+    if word.replace("-", "").isalpha() and word[0] != "-" and not os.path.isfile(word):
+        near = difflib.get_close_matches(word.lower(), [*commands, *_SYNONYMS], 1, 0.7)
+        meant = _SYNONYMS.get(near[0], near[0]) if near else None
+        hint = f"did you mean `launch {meant}`?" if meant else f"the commands are {', '.join(commands)}"
+        if meant or not os.path.exists(word):
+            raise InputError(f"{word} is neither a file nor a command; {hint}")
 
 
-def workers_and_job(workers: int, command: Sequence[str]) -> Spec:
-    if is_spec(command[0]):
-        raise InputError(
-            f"give either -n or a spec; for {workers} workers, write `worker: {workers}` in {command[0]}"
+def split(args: Sequence[str], with_values: Collection[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the spec with the job's words."""
+    options: list[str] = []
+    words: list[str] = []
+    rest = list(args)
+    while rest:
+        word = rest.pop(0)
+        if word == "--":
+            return options, [*words, *rest]
+        if word.startswith("-m"):
+            return options, [*words, "-m", *filter(None, [word[2:]]), *rest]
+        if word.startswith("-") and word != "-":
+            last = word if word.startswith("--") else f"-{word.lstrip('-qv')}"
+            options += [word, rest.pop(0)] if last in with_values and rest else [word]
+            continue
+        has_workers = any(
+            each.startswith("--workers") or each.lstrip("-qv")[:1] == "n" for each in _flags(options)
         )
-    _check_job(f"-n {workers}", command)
-    return parse(f"cluster: {{worker: {workers}}}\ndata_parallel: true".encode())
+        if words or (has_workers and not word.endswith(SUFFIXES)):
+            return options, [*words, word, *rest]
+        words.append(word)
+    return options, words
 
 
-def spec_and_job(spec_path: Path, command: Sequence[str], commands: Sequence[str]) -> Spec:
-    if not os.path.exists(spec_path) and (
-        near := difflib.get_close_matches(str(spec_path), commands, 1, 0.75)
-    ):
-        raise InputError(f"{spec_path} is neither a file nor a command; did you mean `launch {near[0]}`?")
-    if command and command[0].endswith(_SPEC_SUFFIXES) and spec_path.suffix not in _SPEC_SUFFIXES:
-        raise InputError(
-            f"the two arguments are swapped; the spec comes first: launch {command[0]} {spec_path}"
-        )
-    spec = load(spec_path)
-    if not command:
-        raise InputError(f"the job is missing: launch {spec_path} JOB.py, or launch check {spec_path}")
-    _check_job(str(spec_path), command)
-    return spec
+def _flags(options: Sequence[str]) -> list[str]:
+    return [each for each in options if each.startswith("--workers") or (each[:1] == "-" != each[1:2])]
 
 
-def _check_job(before: str, command: Sequence[str]) -> None:
-    job = command[0]
-    if os.path.basename(job) in ("python", "python3"):
-        raise InputError(f"leave out `{job}`: launch {before} {' '.join(command[1:2]) or 'JOB.py'}")
-    if job.endswith((*_SPEC_SUFFIXES, ".ipynb")):
-        raise InputError(f"{job}: the job must be a Python script, such as train.py")
-    try:
-        open(job, "rb").close()
-    except OSError as error:
-        raise InputError(f"{job}: cannot read the job: {error.strerror}. Check the path.") from None
+def request(
+    words: Sequence[str],
+    workers: int | None,
+    settings: Sequence[str],
+    no_python: bool,
+    options: dict[str, Any],
+) -> "Request":
+    from launcher.supervisor.request import Request
+
+    if workers and not (words and words[0].endswith(SUFFIXES)):
+        path, job = "", list(words)
+        source = f"cluster: {{worker: {workers}}}\ndata_parallel: {not no_python}"
+        spec = parse(source.encode(), f"-n {workers}", settings)
+    else:
+        path, job = _spec_and_job(words)
+        spec = load(Path(path), settings)
+        if workers:
+            settings = [*settings, overrides.count(spec, workers)]
+            spec = load(Path(path), settings)
+    is_module = job[:1] == ["-m"]
+    if not job[is_module:]:
+        raise InputError(f"the job is missing: launch {path or '-n N'} JOB.py, or -m MODULE in its place")
+    if is_module and no_python:
+        raise InputError("-m runs Python; leave --no-python out")
+    name, *arguments = job[is_module:]
+    if no_python and "/" not in name and os.path.isfile(name) and not shutil.which(name):
+        name = f"./{name}"
+    keys = [each.partition("=")[0] for each in settings]
+    kind: Any = "module" if is_module else "command" if no_python else "script"
+    return Request(spec, name, arguments, kind, path, keys, **options)
+
+
+def _spec_and_job(words: Sequence[str]) -> tuple[str, list[str]]:
+    if not words:
+        raise InputError("the spec and the job are missing: launch SPEC JOB.py")
+    if words[0] == "-m":
+        raise InputError(f"the spec comes first: launch SPEC {' '.join(words[:2])}, or -n 2 in its place")
+    if words[1:] and words[1].endswith(SUFFIXES) and not words[0].endswith(SUFFIXES):
+        raise InputError(f"the two arguments are swapped; the spec comes first: launch {words[1]} {words[0]}")
+    return words[0], list(words[1:])

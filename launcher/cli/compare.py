@@ -6,10 +6,9 @@ from launcher.cli.common import PATH
 
 
 @click.command()
-@click.argument("before", type=PATH, metavar="RUN_DIR")
-@click.argument("after", type=PATH, metavar="RUN_DIR")
-def compare(before: Path, after: Path) -> None:
-    """Show what got faster or slower between two runs."""
+@click.argument("run_dirs", type=PATH, nargs=-1, metavar="[RUN_DIR]...")
+def compare(run_dirs: tuple[Path, ...]) -> None:
+    """Show runs in one table (default: all). Of two, also what got faster or slower."""
     from launcher import reports
 
-    click.echo(reports.compare(before, after), nl=False, color=True)
+    click.echo(reports.compare(run_dirs), nl=False, color=True)

@@ -11,52 +11,56 @@ class _Run(click.Command):
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("launch", "[OPTIONS] SPEC JOB.py [ARGS]...")
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Our options may stand on either side of SPEC. From the job's first word on, all is the job's."""
+        from launcher.cli import arguments
 
-@click.command(cls=_Run, hidden=True, context_settings={"allow_interspersed_args": False})
+        if args and ctx.parent and isinstance(group := ctx.parent.command, click.Group):
+            arguments.refuse_mistyped(args[0], [name for name in group.commands if name != self.name])
+        with_values = {
+            name
+            for each in self.params
+            if isinstance(each, click.Option) and not each.is_flag
+            for name in each.opts
+        }
+        options, words = arguments.split(args, with_values)
+        return super().parse_args(ctx, [*options, "--", *words])
+
+
+@click.command(cls=_Run, hidden=True)
 @click.option(
     "-n",
     "--workers",
     type=click.IntRange(1, 10_000),
     metavar="N",
-    help="In place of SPEC: train a Keras script on N workers on this machine.",
+    help="With no SPEC, train a Keras script on N workers here. With one, change its count of tasks.",
 )
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a key of the spec.")
+@click.option("--no-python", is_flag=True, help="The job is any command, such as a shell script.")
 @click.option("--out", type=PATH, metavar="DIR", help="The run folder.  [default: runs/<time>-<job>]")
+@click.option("--detach", is_flag=True, help="Return once the job runs, and leave it running.")
+@click.option("--resume", type=PATH, metavar="RUN_DIR", help="Repeat a run's command, as a further attempt.")
 @click.option(
     "--trace",
     type=click.Choice(["off", "sample", "all"]),
-    default="sample",
-    show_default=True,
-    help="Which steps to time op by op.",
+    help="Which steps to time op by op.  [default: sample]",
 )
 @click.option("-q", "--quiet", is_flag=True, help="Say nothing but warnings and errors.")
 @click.option("-v", "--verbose", is_flag=True, help="Show TensorFlow's own log lines too.")
-@click.argument("spec", type=click.UNPROCESSED)
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="JOB.py")
-@click.pass_context
-def run(ctx: click.Context, /, spec: str, command: tuple[str, ...], **options: Any) -> None:
+@click.argument("words", nargs=-1, type=click.UNPROCESSED)
+def run(
+    words: tuple[str, ...],
+    workers: int | None,
+    settings: tuple[str, ...],
+    no_python: bool,
+    resume: Path | None,
+    **options: Any,
+) -> None:
     """Run JOB.py on the cluster that SPEC describes."""
     from launcher.cli import arguments
+    from launcher.manage import starting
 
-    is_job = options["workers"] and not arguments.is_spec(spec)
-    if (
-        command and command[0].startswith("-") and not is_job
-    ):  # Options may also stand between SPEC and JOB.py.
-        before = [
-            f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value
-        ]
-        options = run.make_context("run", [*before, *command], ctx.parent).params
-        command = (options.pop("spec"), *options.pop("command"))
-    if workers := options.pop("workers"):
-        command = (spec, *command)
-        loaded = arguments.workers_and_job(workers, command)
-    else:
-        group = ctx.find_root().command
-        assert isinstance(group, click.Group)
-        loaded = arguments.spec_and_job(
-            Path(spec), command, [name for name in group.commands if name != "run"]
-        )
-
-    from launcher.supervisor.request import Request
-    from launcher.supervisor.run import run_in_foreground
-
-    sys.exit(run_in_foreground(Request(loaded, command[0], command[1:], **options)))
+    given = {name: value for name, value in options.items() if value is not None}
+    if resume and not words:
+        sys.exit(starting.repeat(resume, workers, settings, given))
+    sys.exit(starting.start(arguments.request(words, workers, settings, no_python, given), resume))

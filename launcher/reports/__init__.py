@@ -1,24 +1,27 @@
 """A run's summary in each of its forms, one renderer a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 import msgspec
 
-from launcher.reports import changes, html, perfetto, terminal
+from launcher.errors import InputError
+from launcher.manage import lock
+from launcher.reports import changes, html, perfetto, sweep, terminal
 from launcher.run_folder import RunFolder
 from launcher.text import printable
+from launcher.timing.breakdown import Breakdown
 from launcher.timing.ledger import Ledger
 from launcher.timing.model import Report
 from launcher.timing.summary import summarise
 
 
-def publish(folder: RunFolder, ledger: Ledger, warn: Callable[[str], None]) -> Report:
-    report, steps = summarise(ledger)
+def publish(folder: RunFolder, ledger: Ledger, warn: Callable[[str], None], is_live: bool = False) -> Report:
+    report, steps = summarise(ledger, is_live)
     try:
-        folder.write("report.json", msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n")
-        folder.write("report.html", html.render(report, steps, folder))
+        if not is_live:  # Or these are its launcher's to write.
+            _write_pages(folder, report, steps)
         folder.write("trace.json", perfetto.render(report, steps, round(ledger.began * 1e6)))
     except OSError as error:
         warn(
@@ -27,13 +30,33 @@ def publish(folder: RunFolder, ledger: Ledger, warn: Callable[[str], None]) -> R
     return report
 
 
+def publish_live(folder: RunFolder, ledger: Ledger, refresh_s: float) -> None:
+    """Without trace.json, which may be large."""
+    _write_pages(folder, *summarise(ledger, is_live=True), refresh_s)
+
+
+def _write_pages(folder: RunFolder, report: Report, steps: list[Breakdown], refresh_s: float = 0) -> None:
+    folder.write("report.json", msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n")
+    folder.write("report.html", html.render(report, steps, folder, refresh_s))
+
+
 def rebuild(path: Path | None) -> str:
     folder = RunFolder.find(path)
+    is_live = lock.is_live(folder)
     ledger = Ledger.of(folder.events())
-    report = publish(folder, ledger, lambda text: click.echo(f"launch: {printable(text)}", err=True))
-    return terminal.summary(report, folder.path, stream=1) + terminal.failure(report, stream=1)
+    report = publish(folder, ledger, lambda text: click.echo(f"launch: {printable(text)}", err=True), is_live)
+    return terminal.summary(report, folder.file("report.html"), stream=1) + terminal.failure(report, stream=1)
 
 
-def compare(before: Path, after: Path) -> str:
-    ledgers = [Ledger.of(RunFolder.find(path).events()) for path in (before, after)]
-    return changes.describe((before, after), ledgers)
+def compare(paths: Sequence[Path]) -> str:
+    found = [RunFolder.find(path) for path in paths] or sorted(RunFolder.all(), key=lambda each: each.path)
+    if not found:
+        raise InputError("no run was started from this folder; name some: launch compare RUN_DIR RUN_DIR")
+    # `runs/*` names the latest twice.
+    folders = found if len(paths) == 2 else list({each.path.resolve(): each for each in found}.values())
+    if len(folders) != 2:
+        return sweep.describe(folders, [Ledger.of(each.events(*sweep.EVENTS)) for each in folders])
+    ledgers = [Ledger.of(each.events()) for each in folders]
+    return (
+        f"{sweep.describe(folders, ledgers)}\n{changes.describe((folders[0].path, folders[1].path), ledgers)}"
+    )

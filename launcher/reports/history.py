@@ -8,11 +8,17 @@ def lines(report: Report) -> list[str]:
     found = []
     for place, attempt in enumerate(report.attempt_log, 1):
         if report.attempts > 1:
-            failure = attempt.failure
-            how = f"{failure.task or ''} {failure.reason}".strip() if failure else "ran to the end"
-            found.append(f"attempt {place}, {duration(attempt.wall_s * 1000)}: {how}")
+            found.append(f"attempt {place}, {duration(attempt.wall_s * 1000)}: {ending(report, attempt)}")
         found += [f"{'  ' * (report.attempts > 1)}{each}" for each in changes(report, attempt)]
     return found
+
+
+def ending(report: Report, attempt: AttemptRow) -> str:
+    if failure := attempt.failure or (report.failure if attempt is report.attempt_log[-1] else None):
+        return f"{failure.task or ''} {failure.reason}".strip()
+    if report.status == "running" and attempt is report.attempt_log[-1]:
+        return "running"
+    return "interrupted" if attempt.interrupted else "ran to the end"
 
 
 def changes(report: Report, attempt: AttemptRow) -> list[str]:

@@ -1,8 +1,8 @@
 """`report.html`: one file that needs no network."""
 
 import re
+import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -47,7 +47,9 @@ _environment.filters |= {
 _template = _environment.get_template("report.html")
 
 
-def render(report: Report, steps: Sequence[Breakdown], folder: RunFolder | None = None) -> bytes:
+def render(
+    report: Report, steps: Sequence[Breakdown], folder: RunFolder | None = None, refresh_s: float = 0
+) -> bytes:
     """With the `folder` that the page goes into, a failure links to the logs there."""
     tasks = [task.name for task in report.tasks]
     samples = [step.typical for step in steps[:_MOST_STEPS]]
@@ -55,17 +57,20 @@ def render(report: Report, steps: Sequence[Breakdown], folder: RunFolder | None 
         samples[1:1] = [sample for sample in steps[0].samples if sample is not steps[0].typical][
             1 - _MOST_CALLS :
         ]
-    data = {
+    data: dict[str, Any] = {
         "tasks": tasks,
         "calls": [_timeline(sample, tasks) for sample in samples],
         "charts": msgspec.to_builtins(report.charts),
         "steps": [step.name for step in report.steps],
         "transfers": msgspec.to_builtins(report.transfers),
     }
-    title = Path(report.command[0]).name if report.command and report.command[0] else "cluster"
+    if refresh_s:
+        data |= {"refresh_s": refresh_s, "written": time.time()}
     logs = _logs(report, folder) if folder else {}
     changes = [history.changes(report, attempt) for attempt in report.attempt_log]
-    page = _template.render(report=report, changes=changes, data=data, title=title, logs=logs, parts=PARTS)
+    page = _template.render(
+        report=report, changes=changes, data=data, title=report.title, logs=logs, parts=PARTS
+    )
     return page.encode(errors="backslashreplace")
 
 

@@ -12,16 +12,19 @@ from launcher.reports.screen import Cell, plain, render, table
 from launcher.text import duration, listing, number, plural, short_name, shorten, size, without_dumps
 from launcher.timing.model import PARTS, Report, TaskRow, TransferRow
 
-_STATUS_STYLES = {"succeeded": "bold green", "failed": "bold red", "interrupted": "bold yellow"}
+_STATUS_STYLES = {
+    "succeeded": "bold green",
+    "failed": "bold red",
+    "interrupted": "bold yellow",
+    "running": "bold blue",
+}
 _MOST_STEPS, _MOST_TASKS, _MOST_OPS, _MOST_TRANSFERS = 5, 8, 3, 3
 _MOST_LAYERS, _MOST_METRICS = 4, 8
 _BAR_WIDTH = 12
 
 
-def summary(report: Report, folder: Path, stream: int) -> str:
-    return render(_sections(report), stream) + render(
-        [plain(f"report: {folder / 'report.html'}")], stream, False
-    )
+def summary(report: Report, page: Path, stream: int) -> str:
+    return render(_sections(report), stream) + render([plain(f"report: {page}")], stream, False)
 
 
 def failure(report: Report, stream: int) -> str:
@@ -44,11 +47,10 @@ def failure(report: Report, stream: int) -> str:
 
 
 def _sections(report: Report) -> Iterator[RenderableType]:
-    name = Path(report.command[0]).name if report.command else "the run"
     phases = ", ".join(f"{phase.name} {max(0, phase.seconds):.1f} s" for phase in report.phases)
     yield ""
     yield (
-        plain(f"{name} ", "bold")
+        plain(f"{report.title} ", "bold")
         + plain(report.status, _STATUS_STYLES[report.status])
         + plain(f" after {duration(report.wall_s * 1000)}" + (f": {phases}" if phases else ""))
     )

@@ -62,7 +62,7 @@ def _check_host(host: str) -> None:
     if host.startswith("-"):
         raise ValueError("a host name cannot start with '-'")
     if "@" in host:
-        raise ValueError("leave the user name out, and set User for this host in ~/.ssh/config")
+        raise ValueError("leave the user's name out here; it goes before a task's host, or under `user`")
     if not _HOST_NAME.fullmatch(host):
         raise ValueError("write host:port, such as localhost:2222")
     if re.fullmatch(r"[0-9.]+", host) and not _ip(host):

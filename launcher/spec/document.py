@@ -7,12 +7,14 @@ from typing import NoReturn
 import yaml
 
 from launcher.errors import InputError
+from launcher.spec.forms import RANGE
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 MAX_EXPANDED_BYTES = 10 * MAX_BYTES
 _BARE_IPV6 = re.compile(rb"""(?<=[\s\[,])(\[[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*\](?::\d+)?)""")
+_BARE_RANGE = re.compile(rf"(?<=[\s\[,])([\w@.-]+(?:{RANGE}[\w.-]*)+(?::\d+)?)(?=\s*[,\]}}])".encode())
 _SPACED_PORT = re.compile(r"([\w.-]+): +(\d+)")
 
 Entries = dict[str, tuple[yaml.Node, yaml.Node]]
@@ -22,6 +24,7 @@ class Document:
     def __init__(self, source: bytes, name: str) -> None:
         self.name = name
         self._uses: Counter[int] = Counter()
+        self._labels: dict[yaml.Node, str] = {}  # of those that are not from the file
         self._weights: dict[int, tuple[int, int]] = {}
         if len(source) > MAX_BYTES:
             raise InputError(f"{name}: a spec may have at most 1 MB. Is this the right file?")
@@ -32,7 +35,18 @@ class Document:
         self._weigh(root, 0)
 
     def fail(self, node: yaml.Node, key: str, message: str) -> NoReturn:
+        if label := self._labels.get(node):
+            raise InputError(f"{label}: {'' if not key or label.endswith(key) else key + ': '}{message}")
         raise InputError(f"{self.name}:{node.start_mark.line + 1}: {key + ': ' if key else ''}{message}")
+
+    def label(self, node: yaml.Node, label: str) -> yaml.Node:
+        """Mistakes in it are then told by the label, and not by a line."""
+        self._labels[node] = label
+        if node.start_mark and not isinstance(node, yaml.ScalarNode):
+            is_mapping = isinstance(node, yaml.MappingNode)
+            for child in [part for pair in node.value for part in pair] if is_mapping else node.value:
+                self.label(child, label)
+        return node
 
     def is_aliased(self, node: yaml.Node) -> bool:
         return self._uses[id(node)] > 1
@@ -72,9 +86,10 @@ class Document:
             root: yaml.Node | None = yaml.compose(source, yaml.CSafeLoader)
             return root
         except yaml.MarkedYAMLError as error:
-            # To YAML an unquoted [::1]:2222 is a broken list, but it can only mean an address.
-            if (quoted := _BARE_IPV6.sub(rb'"\1"', source)) != source:
-                return self._compose(quoted)
+            # To YAML an unquoted [::1]:2222 or [node[1-4]] is a broken list, but they can only be addresses.
+            for bare in (_BARE_IPV6, _BARE_RANGE):
+                if (quoted := bare.sub(rb'"\1"', source)) != source:
+                    return self._compose(quoted)
             raise InputError(f"{self.name}:{_explain(error, source)}") from None
         except yaml.reader.ReaderError as error:
             line = source.count(b"\n", 0, error.position) + 1

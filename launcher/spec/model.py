@@ -1,11 +1,13 @@
 """The spec's keys. The reader and the JSON Schema both come from these classes."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from launcher.spec.address import LOCALHOST, Address
+from launcher.spec.forms import DURATION
 
 MAX_TASKS = 10_000
 JOB_NAME = r"^[A-Za-z][A-Za-z0-9_]*$"
@@ -19,6 +21,10 @@ TF_CONFIG_KEYS = ("task", "environment", "rpc_layer")
 Count = Annotated[int, Meta(ge=1, le=MAX_TASKS)]
 Seconds = Annotated[float, Meta(gt=0, le=10_000_000)]
 Env = Annotated[dict[str, str], Meta(description="Environment variables; values arrive as typed")]
+TaskEnv = Annotated[
+    dict[str, str],
+    Meta(description="Variables in which $job_name, $task_index and $<job>_hosts are filled in"),
+]
 Args = Annotated[
     tuple[str, ...],
     Meta(description="Script arguments; $job_name, $task_index and $<job>_hosts are filled in"),
@@ -41,6 +47,7 @@ class Job(_Section, frozen=True):
     gpus: Annotated[Annotated[int, Meta(ge=0, le=64)] | None, Meta(description="GPUs for each task")] = None
     env: Env = {}
     args: Args = ()
+    task_env: TaskEnv = {}
     replace: Annotated[bool, Meta(description="A lost task comes back alone; it counts as a restart")] = False
     min_tasks: Annotated[
         Count | None, Meta(description="A restart may go on with this many, if hosts stay away")
@@ -59,6 +66,7 @@ class Host(_Section, frozen=True):
     python: Python = None
     workdir: Workdir = None
     address: Annotated[str | None, Meta(description="The name or IP address that peers use")] = None
+    user: Annotated[str | None, Meta(description="The user that ssh logs in as")] = None
 
 
 class Slurm(_Section, frozen=True):
@@ -81,6 +89,7 @@ class Spec(_Section, frozen=True):
     ] = "local"
     env: Env = {}
     args: Args = ()
+    task_env: TaskEnv = {}
     data_parallel: Annotated[
         bool, Meta(description="A Keras script for one machine trains on all workers")
     ] = False
@@ -91,7 +100,9 @@ class Spec(_Section, frozen=True):
     restarts: Annotated[int, Meta(ge=0, le=1000, description="Restarts and replacements after a loss")] = 0
     start_timeout: Annotated[Seconds, Meta(description="Seconds for every task to become ready")] = 120.0
     freeze_timeout: Annotated[Seconds, Meta(description="Seconds that a task may fail to answer")] = 30.0
-    grace_period: Annotated[Seconds, Meta(description="Seconds that scripts get after a signal")] = 10.0
+    grace_period: Annotated[
+        float, Meta(ge=0, le=10_000_000, description="Seconds that scripts get after a signal")
+    ] = 10.0
     stall_notice: Annotated[Seconds, Meta(description="Seconds of silence before stacks are shown")] = 120.0
     hang_timeout: Annotated[Seconds | None, Meta(description="Seconds until a hang ends the attempt")] = None
     expose: Annotated[bool, Meta(description="Let other hosts reach a cluster on this machine")] = False
@@ -107,13 +118,26 @@ class Spec(_Section, frozen=True):
 
     def warnings(self) -> list[str]:
         """Keys that do less than they seem to."""
-        jobs = self.cluster.items()
+        jobs, found = self.cluster.items(), []
         used = [key for key in ("replace", "min_tasks") if any(getattr(job, key) for _, job in jobs)]
         if not self.restarts:
-            return [f"warning: `{key}` does nothing while `restarts` is 0; raise that" for key in used]
-        if self.data_parallel and any(job.replace for name, job in jobs if name in TRAINING_JOBS):
-            return ["warning: `data_parallel` workers cannot be replaced alone, so a loss restarts them all"]
-        return []
+            found += [f"`{key}` does nothing while `restarts` is 0; raise that" for key in used]
+        elif self.data_parallel and any(job.replace for name, job in jobs if name in TRAINING_JOBS):
+            found.append("`data_parallel` workers cannot be replaced alone, so a loss restarts them all")
+        found += [
+            f"'{name}' is a job of servers; to run the script there, write '{name.lower()}'. "
+            "To keep it so, add `run: server`"
+            for name, job in jobs
+            if name not in SCRIPT_JOBS and name.lower() in SCRIPT_JOBS and not job.run
+        ]
+        placeholder = rf"\$\{{?(task_index|job_name|({'|'.join(self.cluster)})_hosts)\b"
+        found += [
+            f"`env` values arrive as typed; to have {name} filled in, move it to `task_env`"
+            for env in (self.env, *(job.env for _, job in jobs))
+            for name, value in env.items()
+            if re.search(placeholder, value)
+        ]
+        return [f"warning: {text}" for text in found]
 
     def runs_script(self, job: str) -> bool:
         by_default = CHIEF_JOBS if self.attaches else SCRIPT_JOBS
@@ -122,7 +146,7 @@ class Spec(_Section, frozen=True):
 
     def host(self, machine: str) -> Host:
         own = self.hosts.get(machine, Host())
-        return Host(own.python or self.python, own.workdir or self.workdir, own.address)
+        return Host(own.python or self.python, own.workdir or self.workdir, own.address, own.user)
 
 
 def json_schema() -> dict[str, Any]:
@@ -131,8 +155,13 @@ def json_schema() -> dict[str, Any]:
     spec, job = definitions.pop("Spec"), definitions["Job"]["properties"]
     as_typed = {"type": ["string", "number", "boolean", "null"]}
     for keys in (spec["properties"], job):
+        keys["task_env"]["additionalProperties"] = as_typed
         keys["env"]["additionalProperties"] = keys["args"]["items"] = as_typed
     definitions["Slurm"]["properties"]["time"] = definitions["Slurm"]["properties"]["account"] = as_typed
+    for key in ("start_timeout", "freeze_timeout", "grace_period", "stall_notice", "hang_timeout"):
+        number = spec["properties"][key]
+        spec["properties"][key] = {name: number.pop(name) for name in ("description", "default")}
+        spec["properties"][key]["anyOf"] = [number, {"type": "string", "pattern": DURATION}]
     job["tasks"]["anyOf"].append({"type": "string"})
     cluster = spec["properties"]["cluster"]
     cluster["additionalProperties"] = {"anyOf": [*job["tasks"]["anyOf"], cluster["additionalProperties"]]}

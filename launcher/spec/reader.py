@@ -1,6 +1,8 @@
 """A YAML tree to a Spec, guided by the model's types, with a line number for every mistake."""
 
+import getpass
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,18 @@ import yaml
 from msgspec import inspect as types
 
 from launcher.errors import InputError
+from launcher.spec import forms, mistakes, overrides
 from launcher.spec.address import LOCALHOST, Address
 from launcher.spec.document import MAX_BYTES, Document, is_null
-from launcher.spec.model import JOB_NAME, MAX_TASKS, SCRIPT_JOBS, TF_CONFIG_KEYS, TRAINING_JOBS, Job, Spec
+from launcher.spec.model import (
+    JOB_NAME,
+    MAX_TASKS,
+    TF_CONFIG_KEYS,
+    TRAINING_JOBS,
+    Host,
+    Job,
+    Spec,
+)
 from launcher.text import shorten, suggestion
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
@@ -19,7 +30,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _MAX_TEXT = 100_000  # Linux refuses an argument or a variable of 128 KiB.
 
 
-def load(path: Path) -> Spec:
+def load(path: Path, settings: Sequence[str] = ()) -> Spec:
     if path.suffix == ".py":
         raise InputError(
             f"{path} is a Python file, and the spec comes first: launch SPEC.yaml {path}. "
@@ -27,13 +38,22 @@ def load(path: Path) -> Spec:
         )
     try:
         with path.open("rb") as file:
-            return parse(file.read(MAX_BYTES + 1), str(path))
+            return parse(file.read(MAX_BYTES + 1), str(path), settings)
     except OSError as error:
         raise InputError(f"{path}: cannot read the spec: {error.strerror}. Check the path.") from None
 
 
-def parse(source: bytes, name: str = "spec") -> Spec:
-    return _Reader(Document(source, name)).spec()
+def parse(source: bytes, name: str = "spec", settings: Sequence[str] = ()) -> Spec:
+    """`settings` are `KEY=VALUE`, as after `--set`."""
+    try:
+        document = Document(source, name)
+        for setting in settings:
+            overrides.apply(document, setting)
+        return _Reader(document).spec()
+    except InputError:
+        if len(source) <= MAX_BYTES and (what := mistakes.other_kind_of_file(source)):
+            raise InputError(f"{name}:1: {what}") from None
+        raise
 
 
 class _Reader:
@@ -41,6 +61,7 @@ class _Reader:
         self._document = document
         self._fail = document.fail
         self._nodes: dict[str, yaml.Node] = {}
+        self._users: dict[str, tuple[str, str]] = {}  # by machine, with the key that names each
 
     def spec(self) -> Spec:
         spec: Spec = self._value(self._document.root, types.type_info(Spec), "")
@@ -54,6 +75,16 @@ class _Reader:
             self._check_workers(spec)
         hosts = {self._address(f"hosts.{name}", name).machine: host for name, host in spec.hosts.items()}
         self._check_hosts(spec)
+        for machine, (user, key) in self._users.items():
+            host = hosts.get(machine, Host())
+            if host.user not in (None, user):
+                self._refuse(key, f"`hosts` has the user {shorten(host.user or '')} there; keep one of them")
+            if machine != LOCALHOST:
+                hosts[machine] = msgspec.structs.replace(host, user=user)
+            elif user != getpass.getuser():
+                self._refuse(key, "tasks on this machine run as you; leave the user's name out")
+            if machine != LOCALHOST and spec.backend != "ssh":
+                self._refuse(key, "only `backend: ssh` logs in as a user; leave the name out")
         return msgspec.structs.replace(spec, hosts=hosts)
 
     def _refuse(self, key: str, message: str) -> None:
@@ -103,9 +134,11 @@ class _Reader:
                     return int(number)
                 expected = f"a whole number from {least} to {most:,}"
             case types.FloatType(le=longest) if longest:
-                if 0 < number <= longest:
+                number = number if (in_units := forms.seconds(word)) is None else in_units
+                if 0 < number <= longest or number == kind.ge:
                     return number
-                expected = f"a number of seconds, with no unit, above 0 and up to {longest:,.0f}"
+                floor = "from 0" if kind.ge == 0 else "above 0"
+                expected = f"a time such as 90, 30s or 5m, {floor} and up to {longest:,.0f} seconds"
             case _:
                 return text
         self._fail(node, key, f"'{shorten(text)}' is not {expected}")
@@ -113,9 +146,12 @@ class _Reader:
     def _mapping(self, node: yaml.Node, kind: types.DictType, key: str) -> dict[str, Any]:
         values = {}
         example = "local: 4" if key == "cluster" else "NAME: value"
-        for name, (name_node, value) in self._document.entries(node, key, example).items():
+        entries = self._document.entries(node, key, example)
+        for name, (name_node, value) in entries.items():
             if key == "cluster" and not re.fullmatch(JOB_NAME, name):
-                self._fail(name_node, key, _bad_job_name(name))
+                self._fail(name_node, key, mistakes.bad_job_name(name))
+            if key == "cluster" and (mistake := mistakes.misindented(name, value, list(entries))):
+                self._fail(name_node, key, mistake)
             if isinstance(kind.value_type, types.StrType) and not re.fullmatch(r"[^=\0\s:]+", name):
                 self._fail(name_node, key, f"'{shorten(name)}' cannot name a variable; write `NAME: value`")
             values[name] = self._value(value, kind.value_type, f"{key}.{name}")
@@ -129,8 +165,10 @@ class _Reader:
             path = f"{key}.{name}" if key else name
             if name not in fields:
                 holds_anchor = name.startswith("x-") or self._document.is_aliased(value)
-                if key or not (holds_anchor or name in TF_CONFIG_KEYS):
-                    self._fail(name_node, key, _unknown_key(name, value, kind))
+                # A TF_CONFIG's `environment` is one word, such as `cloud`.
+                has_variables = name == "environment" and _holds_variables(value) and not holds_anchor
+                if key or has_variables or not (holds_anchor or name in TF_CONFIG_KEYS):
+                    self._fail(name_node, key, mistakes.unknown_key(name, value, kind.cls))
             elif name == "tasks":
                 values[name] = self._task_list(value, key)
             elif fields[name].required or not is_null(value):
@@ -160,14 +198,22 @@ class _Reader:
             self._fail(node, key, "a job needs at least 1 task; give a count or a list of addresses")
         if isinstance(node, yaml.ScalarNode) and _NUMBER.fullmatch(node.value.strip()):
             return int(self._scalar(node, types.IntType(ge=1, le=MAX_TASKS), key))
-        addresses = []
-        for index, item in enumerate(items):
-            path = f"{key}[{index}]"
-            self._nodes[path] = item
+        addresses: list[str] = []
+        for item in items:
+            path = f"{key}[{len(addresses)}]"
             if isinstance(item, yaml.MappingNode) and item.value:
                 host, port = (self._text(part, path) for part in item.value[0])
                 self._fail(item, path, f"remove the space after the colon: {host}:{port or 'PORT'}")
-            addresses.append(str(self._address(path, self._text(item, path))))
+            try:
+                user, text = forms.split_user(self._text(item, path))
+                texts = forms.expand(text, MAX_TASKS - len(addresses))
+            except ValueError as error:
+                self._fail(item, path, str(error))
+            for text in texts:
+                self._nodes[path := f"{key}[{len(addresses)}]"] = item
+                addresses.append(str(address := self._address(path, text)))
+                if user and (first := self._users.setdefault(address.machine, (user, path)))[0] != user:
+                    self._refuse(path, f"a host has one user, and {first[1]} names {shorten(first[0])}")
         return tuple(addresses)
 
     def _address(self, key: str, text: str) -> Address:
@@ -239,21 +285,11 @@ class _Reader:
                 self._refuse(f"hosts.{name}", f"no task runs there; {suggestion(name, sorted(machines))}")
             if host.address is not None and self._address(f"hosts.{name}.address", host.address).port:
                 self._refuse(f"hosts.{name}.address", "leave the port out; ports go under `cluster`")
+            if host.user is not None and not re.fullmatch(forms.USER, host.user):
+                self._refuse(f"hosts.{name}.user", "this cannot be a user's name")
         if "slurm" in self._nodes and "backend" not in self._nodes:
             self._refuse("slurm", "these settings need `backend: slurm`; add that line")
 
 
-def _bad_job_name(name: str) -> str:
-    if re.fullmatch(r"\w+:\S+", name):
-        return f"put a space after the colon: {shorten(name.replace(':', ': ', 1))}"
-    return f"'{shorten(name)}' cannot name a job; start with a letter, then use letters, digits and _"
-
-
-def _unknown_key(name: str, value: yaml.Node, kind: types.StructType) -> str:
-    known = [field.name for field in kind.fields]
-    hint = suggestion(name, known)
-    if kind.cls is Spec and name in (*SCRIPT_JOBS, "local"):
-        hint = "a job goes under `cluster:`, indented"
-    elif kind.cls is Job and not hint.startswith("did") and re.fullmatch(r"[0-9]{4,5}", str(value.value)):
-        hint = f"for an address, write a list with no space after the colon: [{name}:{value.value}]"
-    return f"unknown key '{shorten(name)}'; {hint}"
+def _holds_variables(node: yaml.Node) -> bool:
+    return bool(node.value) and (not isinstance(node, yaml.ScalarNode) or "=" in node.value)

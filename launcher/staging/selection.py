@@ -1,11 +1,12 @@
 """Which files of the job's folder go to a host that cannot see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from launcher.errors import InputError
+from launcher.run_folder import RunFolder
 from launcher.staging.transfer import MOST_BYTES
 from launcher.text import size
 
@@ -13,12 +14,11 @@ MOST_FILES = 20_000
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def files(script: Path) -> list[Path]:
-    """`script` is absolute, and is sent even if it is ignored."""
-    folder = script.parent
+def files(folder: Path, needed: Sequence[Path]) -> list[Path]:
+    """All paths are absolute. Those that are `needed` are sent even if they are ignored."""
     repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
     above = [each for each in reversed(folder.parents) if each.is_relative_to(repository)]
-    sizes = {script: script.stat().st_size}
+    sizes = {path: path.stat().st_size for path in needed}
     total = 0
     for path in _walk(folder, [rule for each in above for rule in _rules(each)], set()):
         sizes[path] = path.stat().st_size
@@ -60,5 +60,6 @@ def _is_ignored(path: Path, rules: Rules) -> bool:
 
 
 def _is_never_needed(folder: Path) -> bool:
-    is_run = (folder / "events.jsonl").exists() and (folder / "logs").is_dir()
+    run = RunFolder(folder)
+    is_run = run.event_log.exists() and run.file("logs").is_dir()
     return is_run or folder.name in (".git", "__pycache__") or (folder / "pyvenv.cfg").exists()

@@ -23,12 +23,12 @@ def fingerprint(path: str) -> str:
     )
 
 
-def pieces(path: Path, name: str) -> Iterator[File]:
+def pieces(path: Path, name: str, is_output: bool = False) -> Iterator[File]:
     is_executable = os.access(path, os.X_OK)
     with path.open("rb") as file:
         offset, data = 0, file.read(_PIECE_BYTES)
         while data or not offset:
-            yield File(os.fsencode(name), offset, data, is_executable)
+            yield File(os.fsencode(name), offset, data, is_executable, is_output)
             offset, data = offset + _PIECE_BYTES, file.read(_PIECE_BYTES)
 
 

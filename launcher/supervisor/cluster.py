@@ -20,10 +20,15 @@ _UNKILLABLE_AFTER_S = 0.5
 
 class ClusterState:
     def __init__(
-        self, spec: Spec, planned: Sequence[Task], backend: Backend, versions: dict[str, str | None]
+        self,
+        spec: Spec,
+        planned: Sequence[Task],
+        backend: Backend,
+        versions: dict[str, str | None],
+        earlier_lives: int = 0,
     ) -> None:
         self.spec, self.planned, self.backend = spec, planned, backend
-        self._versions = versions
+        self._versions, self.earlier_lives = versions, earlier_lives  # from before a resume
         names = [task.machine for task in planned if task.run != "attached"] or [LOCALHOST]
         self.hosts = {name: HostRecord(name) for name in names}
         self.tasks: dict[str, TaskRecord] = {}

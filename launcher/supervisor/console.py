@@ -18,8 +18,8 @@ _ERASE_LINE = b"\r\x1b[K"
 
 
 class Console:
-    def __init__(self, quiet: bool, verbose: bool) -> None:
-        self.quiet, self.verbose = quiet, verbose
+    def __init__(self, quiet: bool, verbose: bool, shows_tasks: bool = True) -> None:
+        self.quiet, self.verbose, self.shows_tasks = quiet, verbose, shows_tasks
         errors = _Writer()
         # One thread where both streams go to one place, to keep their order.
         self._writers = {

@@ -6,16 +6,18 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from launcher import spec as specs
 from launcher.errors import LaunchError
+from launcher.manage.lock import Lock
+from launcher.run_folder import RunFolder
 from launcher.supervisor.orders import Outcome
 from launcher.supervisor.request import Request
 from launcher.supervisor.run import Run
-from launcher.task.api import devices_of, session_at
+from launcher.task import api
 from launcher.task.orders import GRPC_OPTIONS, with_grpc_options
 
 
@@ -28,11 +30,11 @@ class Cluster:
 
     def devices(self, job: str | None = None) -> list[str]:
         """The device name of each task of `job`, or of the whole cluster."""
-        return devices_of(self.addresses, job)
+        return api.devices_of(self.addresses, job)
 
     def session(self, graph: Any = None, config: Any = None) -> Any:
         """A `tf.compat.v1.Session` on the cluster, whose variables no other session sees."""
-        return session_at(self.target, graph, config)
+        return api.session_at(self.target, graph, config)
 
 
 @contextlib.contextmanager
@@ -61,13 +63,18 @@ def cluster(
             ready.set_result(None)
 
     with tempfile.TemporaryDirectory(prefix="tf-launch-") as scratch:
-        run = Run(Request(parsed, out=Path(out or scratch), trace="off", quiet=True))
+        folder = RunFolder.create(Path(out or scratch), "cluster")
+        lock = Lock(folder)
+        run = Run(Request(parsed, trace="off", quiet=True), folder)
         threading.Thread(target=supervise, daemon=True).start()
         try:
             if started := ready.result():
-                yield started
+                with api.meaning(started.addresses, started.target):
+                    yield started
         finally:
             run.release()
+            wait([ended])
+            lock.release()
             if failure := ended.result().failure:
                 parts = [
                     f"{failure.task or 'the cluster'}: {failure.reason}",

@@ -1,34 +1,66 @@
 """Where a run's events, notices and logs go: the run folder, the ledger and the terminal."""
 
+import contextlib
+import threading
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
 from launcher import protocol
-from launcher.events import Event, Notice, Training
+from launcher.events import AttemptEnded, Event, Notice, Replaced, RunEnded, Steps, Training
 from launcher.run_folder import LOG_LIMIT, Appender, RunFolder
+from launcher.spec.secrets import Redactor
 from launcher.supervisor.console import Console
+from launcher.supervisor.tensorboard import Summaries
 from launcher.timing.ledger import Ledger
+
+_REFRESH_S = 3
+_REFRESH_SHARE = 0.01  # of one core
+_REFRESH_CREDIT_S = 1  # of CPU time, so that a young run's page keeps up
 
 
 class Journal:
     def __init__(self, folder: RunFolder, console: Console) -> None:
-        self.folder, self.console = folder, console
-        self.ledger = Ledger()
+        self.folder, self.console, self.redactor = folder, console, Redactor()
+        self.ledger = Ledger.of(folder.events())
         self._event_log = Appender(folder.event_log, console.warn)
+        if self.ledger.damaged_lines:  # A killed launcher may have left half a line.
+            self._event_log.write(b"\n")
+        self._summaries = Summaries(folder, console.warn)
         self._warned: set[str] = set()
         self._logs: dict[str, Appender] = {}
+        # While the live report reads the ledger, events wait here, so that the loop never does.
+        self._ledger_in_use, self._waiting = threading.RLock(), deque[Event]()
+        self.has_ended = threading.Event()
 
     def record(self, event: Event) -> None:
-        try:
-            self.ledger.add(event)
-        except Exception as error:  # A task's records may make no sense, and timing never ends a job.
-            if not event.task:
-                raise
-            self.notice(f"some timing data from {event.task} was lost: {error!r}")
-            return
+        event = self._without_secrets(event)
         self._event_log.write(protocol.encode(event))
         if isinstance(event, Notice):
             self._warned.add(event.text)
             self.console.warn(event.text)
-        elif isinstance(event, Training):
-            self.warn_once(*self.ledger.training.warnings())
+        if isinstance(event, RunEnded):
+            self.has_ended.set()
+        self._waiting.append(event)
+        if self._ledger_in_use.acquire(blocking=isinstance(event, RunEnded)):
+            try:
+                self._fold_waiting()
+            finally:
+                self._ledger_in_use.release()
+
+    def keep_report_current(self) -> None:
+        """For a thread of its own. It returns when the run has ended."""
+        from launcher import reports
+
+        began, began_cpu_s, pause_s = time.monotonic(), time.thread_time(), 0.0
+        while not self.has_ended.wait(pause_s):
+            with self._ledger_in_use, contextlib.suppress(Exception):  # The last report tells what fails.
+                if not self.has_ended.is_set():
+                    self._fold_waiting()
+                    reports.publish_live(self.folder, self.ledger, max(_REFRESH_S, pause_s))
+            owed_s = time.thread_time() - began_cpu_s - _REFRESH_CREDIT_S
+            pause_s = max(_REFRESH_S, owed_s / _REFRESH_SHARE - (time.monotonic() - began))
 
     def warn_once(self, *texts: str) -> None:
         for text in texts:
@@ -38,10 +70,37 @@ class Journal:
 
     def notice(self, text: str) -> None:
         """Once, however many tasks have the same thing to say."""
-        if text not in self._warned:
+        if self.redactor.scrub(text) not in self._warned:
             self.record(Notice(text))
 
     def log(self, task: str) -> Appender:
         if task not in self._logs:
             self._logs[task] = Appender(self.folder.log(task), self.console.warn, LOG_LIMIT)
         return self._logs[task]
+
+    def _fold_waiting(self) -> None:
+        while self._waiting:
+            event = self._waiting.popleft()
+            try:
+                self.ledger.add(event)
+                if isinstance(event, Steps):
+                    self._summaries.add(event, self.ledger.steps)
+            except Exception as error:  # A task's records may make no sense, and timing never ends a job.
+                if not event.task:
+                    raise
+                self.notice(f"some timing data from {event.task} was lost: {error!r}")
+            if isinstance(event, Training):
+                self.warn_once(*self.ledger.training.warnings())
+
+    def _without_secrets(self, event: Event) -> Event:
+        """An error often repeats an argument, and the report is what people share."""
+        scrub = self.redactor.scrub
+        match event:
+            case Notice():
+                return replace(event, text=scrub(event.text))
+            case Replaced():
+                return replace(event, reason=scrub(event.reason))
+            case AttemptEnded(failure) | RunEnded(failure=failure) if failure:
+                hidden = replace(failure, reason=scrub(failure.reason), details=scrub(failure.details))
+                return replace(event, failure=hidden)
+        return event

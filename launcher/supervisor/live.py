@@ -12,7 +12,7 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧"
 
 
 def line(phase: Phase, cluster: ClusterState, ledger: Ledger) -> str:
-    elapsed_s = time.time() - ledger.began
+    elapsed_s = ledger.elapsed_s(time.time())
     parts = [
         f"{_SPINNER[int(elapsed_s * 2) % len(_SPINNER)]} {int(elapsed_s) // 60}:{int(elapsed_s) % 60:02}"
     ]

@@ -14,13 +14,36 @@ from launcher.text import printable, short_name, without_colour
 _LONGEST_LINE = 1 << 16
 
 
+class Lines:
+    """A stream as whole lines that are safe for a terminal, each behind a prefix."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix, self._partial = prefix, b""
+
+    def feed(self, data: bytes) -> bytes:
+        lines, newline, rest = (self._partial + data).rpartition(b"\n")
+        lines += newline
+        if len(rest) > _LONGEST_LINE:
+            lines, rest = lines + rest + b"\n", b""
+        self._partial = rest
+        if not lines:
+            return b""
+        text = without_colour(lines.decode(errors="replace"))
+        if "\r" in text:  # Of a progress bar, the last state is enough.
+            text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+        text = printable(text.replace("\b", ""))[:-1]
+        return (self._prefix + text.replace("\n", "\n" + self._prefix) + "\n").encode()
+
+    def finish(self) -> bytes:
+        return self.feed(b"\n") if self._partial else b""
+
+
 class TaskOutput:
     def __init__(self, task: Task, log: Appender, console: Console, reply: Callable[[Message], None]) -> None:
         self.log = log
         self._task, self._console, self._reply = task, console, reply
-        self._prefix = f"[{short_name(task.name)}] "
         self._noise = NoiseFilter()
-        self._partial = {"stdout": b"", "stderr": b""}
+        self._lines = {stream: Lines(f"[{short_name(task.name)}] ") for stream in ("stdout", "stderr")}
         self._stdout_failed = False
 
     def take(self, output: Output, is_muted: bool) -> bytes:
@@ -29,35 +52,23 @@ class TaskOutput:
         self.log.write(output.data)
         own = self._noise.feed(output.data) if output.stream == "stderr" else output.data
         shown = output.data if self._console.verbose else own
-        if self._task.lead and output.stream == "stdout":
+        if not self._console.shows_tasks:
+            self._reply(written)
+        elif self._task.lead and output.stream == "stdout":
             self._console.relay(STDOUT, shown, lambda error: self._stdout_done(written, error))
         elif is_muted and output.stream == "stderr" and not self._console.verbose:
             self._reply(written)
         elif self._task.lead:
             self._console.relay(STDERR, shown, lambda _: self._reply(written))
         else:
-            lines = self._whole_lines(output.stream, shown)
+            lines = self._lines[output.stream].feed(shown)
             self._console.relay(STDERR, lines, lambda _: self._reply(written), own_line=True)
         return own
 
     def finish(self) -> None:
-        for stream, partial in self._partial.items():
-            if partial:
-                self._console.show(self._whole_lines(stream, b"\n").decode())
-
-    def _whole_lines(self, stream: str, data: bytes) -> bytes:
-        lines, newline, rest = (self._partial[stream] + data).rpartition(b"\n")
-        lines += newline
-        if len(rest) > _LONGEST_LINE:
-            lines, rest = lines + rest + b"\n", b""
-        self._partial[stream] = rest
-        if not lines:
-            return b""
-        text = without_colour(lines.decode(errors="replace"))
-        if "\r" in text:  # Of a progress bar, the last state is enough.
-            text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-        text = printable(text.replace("\b", ""))[:-1]
-        return (self._prefix + text.replace("\n", "\n" + self._prefix) + "\n").encode()
+        for lines in self._lines.values():
+            if rest := lines.finish():
+                self._console.show(rest.decode())
 
     def _stdout_done(self, written: Written, error: OSError | None) -> None:
         self._reply(written)

@@ -1,19 +1,50 @@
 """What the user asked to run."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.events import TraceMode
-from launcher.spec import Spec
+import launcher
+from launcher import backends
+from launcher.events import FORMAT, ProgramKind, RunBegan, TraceMode
+from launcher.spec import Spec, resolved
+from launcher.spec.secrets import Redactor
+from launcher.text import encodable
 
 
 @dataclass(frozen=True)
 class Request:
     spec: Spec
-    script: str = ""  # none for a cluster that lives inside another program
+    script: str = ""  # or a module, or a command; none for a cluster that lives inside another program
     arguments: Sequence[str] = ()
+    program: ProgramKind = "script"
+    spec_path: str = ""
+    overridden: Sequence[str] = ()  # the keys of --set
     out: Path | None = None
     trace: TraceMode = "sample"
     quiet: bool = False
     verbose: bool = False
+    detach: bool = False
+
+    @property
+    def title(self) -> str:
+        name = self.script if self.program == "module" else Path(self.script).stem
+        return name or "cluster"
+
+    def began(self, redactor: Redactor, run_id: str = "") -> RunBegan:
+        words = ["-m"] * (self.program == "module") + [self.script, *redactor.arguments(self.arguments)]
+        return RunBegan(
+            FORMAT,
+            launcher.__version__,
+            list(map(encodable, words)),
+            self.spec.backend,
+            self.trace,
+            run_id=run_id,
+            program=self.program,
+            cwd=encodable(os.getcwd()),
+            spec=resolved.to_yaml(self.spec, {}, redactor).decode(),
+            spec_path=encodable(self.spec_path),
+            overridden=list(map(encodable, self.overridden)),
+            batch_job=backends.batch_job(),
+        )

@@ -1,18 +1,16 @@
 """A whole run: its folder, its hosts, its loop and its report."""
 
-import contextlib
-import importlib
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import launcher
 from launcher import backends, plan
 from launcher.agent import versions
 from launcher.errors import LaunchError
-from launcher.events import FORMAT, Failure, Message, RunBegan, RunEnded, Status
+from launcher.events import Failure, Message, Queued, RunEnded, Status
 from launcher.run_folder import RunFolder
 from launcher.spec import resolved
 from launcher.spec.address import LOCALHOST
@@ -26,8 +24,10 @@ from launcher.supervisor.policy import Policy
 from launcher.supervisor.request import Request
 from launcher.supervisor.signals import Signals
 from launcher.supervisor.spawning import Spawner
-from launcher.text import encodable, plural
+from launcher.text import listing, plural
 
+_LOOK_FOR_STOP_S = 0.2
+_QUEUED_AFTER_S = 10
 _SUSPENDED = "\nlaunch: tasks on other hosts go on, and end if this stays stopped for {:g} s\n"
 _OPEN_PORTS = (
     "warning: this cluster spans hosts, so its ports are open to its network, and TensorFlow runs "
@@ -35,23 +35,23 @@ _OPEN_PORTS = (
 )
 
 
-def run_in_foreground(request: Request) -> int:
-    run = Run(request)
+def run_as_command(request: Request, folder: RunFolder, warnings: Sequence[str]) -> int:
+    run = Run(request, folder)
     run.signals.install()
-    # The report's libraries load while the tasks import TensorFlow.
-    threading.Thread(target=importlib.import_module, args=["launcher.reports"], daemon=True).start()
-    return run.supervise().exit_code
+    return run.supervise(warnings=warnings).exit_code
 
 
 class Run:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, folder: RunFolder) -> None:
         self._request, self._began = request, time.time()
-        folder = RunFolder.create(request.out, Path(request.script).stem or "cluster")
-        self._console = Console(request.quiet, request.verbose)
+        self._console = Console(request.quiet, request.verbose, shows_tasks=not request.detach)
         self._journal = Journal(folder, self._console)
+        earlier = self._journal.ledger
+        self._earlier_lives = earlier.lives
+        self._run_id = (earlier.run and earlier.run.run_id) or _new_run_id()
         self._backend = backends.for_spec(request.spec)
         self._inbox: Inbox = queue.SimpleQueue()
-        self._is_released = False
+        self._is_released = self._is_queued = False
         self.signals = Signals(self._post, self._backend.signals_every_process)
 
     def release(self) -> None:
@@ -59,15 +59,20 @@ class Run:
         self._is_released = True
         self._post(Release())
 
-    def supervise(self, on_ready: Callable[[plan.Cluster], None] = lambda _: None) -> Outcome:
-        request, spec, journal = self._request, self._request.spec, self._journal
-        command = [encodable(word) for word in resolved.without_secrets([request.script, *request.arguments])]
-        version = launcher.__version__
-        journal.record(RunBegan(FORMAT, version, command, spec.backend, request.trace, time=self._began))
-        with contextlib.suppress(OSError):  # The event log reports a full disk.
-            journal.folder.write("spec.yaml", resolved.to_yaml(spec, {}))
-        for warning in spec.warnings():
+    def supervise(
+        self, on_ready: Callable[[plan.Cluster], None] = lambda _: None, warnings: Sequence[str] = ()
+    ) -> Outcome:
+        request, journal = self._request, self._journal
+        journal.record(request.began(journal.redactor, self._run_id))
+        journal.folder.write_spec(resolved.to_yaml(request.spec, {}, journal.redactor))
+        for warning in (*warnings, *request.spec.warnings()):
             journal.notice(warning)
+        if renamed := journal.folder.renamed:
+            ours = [journal.folder.file(name).name for name in renamed]
+            self._console.warn(f"{journal.folder.path} has its own {listing(renamed)}; ours: {listing(ours)}")
+        if request.script:
+            threading.Thread(target=journal.keep_report_current, daemon=True).start()
+        threading.Thread(target=self._look_for_stop, daemon=True).start()
         try:
             outcome = self._run_cluster(on_ready)
         except LaunchError as error:
@@ -84,6 +89,11 @@ class Run:
     def _post(self, message: Message) -> None:
         self._inbox.put((None, message))
 
+    def _look_for_stop(self) -> None:
+        while not self._journal.has_ended.wait(_LOOK_FOR_STOP_S):
+            if os.path.exists(self._journal.folder.stop_request):
+                return self.signals.stop_gently()
+
     def _run_cluster(self, on_ready: Callable[[plan.Cluster], None]) -> Outcome:
         spec, backend, journal = self._request.spec, self._backend, self._journal
         nodes = backend.allocate(self._keep_waiting)
@@ -93,14 +103,18 @@ class Run:
             return Outcome()
         planned = plan.tasks(spec, nodes, with_script=bool(self._request.script))
         ours = {"tf-launch": launcher.__version__, "TensorFlow": versions.tensorflow()}
-        cluster, links = ClusterState(spec, planned, backend, ours), Links(backend, self._inbox)
+        cluster, links = (
+            ClusterState(spec, planned, backend, ours, self._earlier_lives),
+            Links(backend, self._inbox),
+        )
         self.signals.local_agent = links.local_pid
         if set(cluster.hosts) != {LOCALHOST}:
             self._console.warn(_OPEN_PORTS)
             self.signals.on_suspend = _SUSPENDED.format(spec.freeze_timeout)
         count = plural(sum(bool(task.job) for task in planned), "task")
-        self._console.say(f"starting {count}; the run folder is {journal.folder.path}")
-        spawner = Spawner(self._request, cluster, links, journal)
+        verb = "resuming with" if self._earlier_lives else "starting"
+        self._console.say(f"{verb} {count}; the run folder is {journal.folder.path}")
+        spawner = Spawner(self._request, cluster, links, journal, self._run_id)
         loop = Loop(Policy(cluster), self._inbox, links, spawner, journal)
         outcome = loop.run(lambda: on_ready(spawner.cluster_spec()))
         spawner.staging.tell_what_stays()
@@ -109,6 +123,9 @@ class Run:
     def _keep_waiting(self, status: str) -> bool:
         if status:
             self._console.say(status)
+        if not self._is_queued and time.time() - self._began > _QUEUED_AFTER_S:
+            self._is_queued = True
+            self._journal.record(Queued())
         return not (self.signals.first or self._is_released)
 
     def _report(self, outcome: Outcome) -> None:
@@ -133,5 +150,9 @@ class Run:
         if self._request.script:
             journal.warn_once(*report.warnings)
             if not console.quiet:
-                console.show(terminal.summary(report, journal.folder.path, stream=2))
+                console.show(terminal.summary(report, journal.folder.file("report.html"), stream=2))
             console.show(terminal.failure(report, stream=2))
+
+
+def _new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"

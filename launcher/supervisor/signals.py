@@ -34,6 +34,11 @@ class Signals:
         signal.signal(signal.SIGQUIT, lambda *_: self._post(ShowStacks()))
         signal.signal(signal.SIGTSTP, self._suspend)
 
+    def stop_gently(self) -> None:
+        """As a first Ctrl-C, from any thread."""
+        self.first = self.first or signal.SIGINT
+        self._post(Interrupt(signal.SIGINT, at_once=False))
+
     def _interrupt(self, number: int, _frame: object) -> None:
         now = time.monotonic()
         # A lost terminal sends SIGHUP twice, and Slurm's time limit SIGTERM, with nobody in a hurry.

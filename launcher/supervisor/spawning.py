@@ -1,7 +1,5 @@
 """The policy's Reserve and Spawn, filled in with all that an agent needs."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 
 from launcher import plan, protocol
@@ -15,26 +13,43 @@ from launcher.supervisor.request import Request
 
 
 class Spawner:
-    def __init__(self, request: Request, cluster: ClusterState, links: Links, journal: Journal) -> None:
+    def __init__(
+        self, request: Request, cluster: ClusterState, links: Links, journal: Journal, run_id: str
+    ) -> None:
         self._request, self._cluster, self._links, self._journal = request, cluster, links, journal
-        self._seed = int.from_bytes(os.urandom(3))  # One for all attempts, so that they split data alike.
+        self._run_id = run_id
+        self._seed = int(run_id[-6:], 16)  # One for all attempts, so that they split data alike.
         self.staging = Staging(
-            request.script, journal.folder, links.send_encoded, journal.console.say, journal.notice
+            request.program,
+            request.script,
+            journal.folder,
+            links.send_encoded,
+            journal.console.say,
+            journal.notice,
         )
 
     def reservation(self, host: str, ports: dict[str, int | None]) -> protocol.Reserve:
-        return protocol.Reserve(ports, self.staging.run_id, self.staging.fingerprints(host))
+        return protocol.Reserve(ports, self._run_id, self.staging.fingerprints(host))
 
     def write_spec(self) -> None:
         jobs = plan.cluster(self._planned(), self._addresses(), "evaluator")
-        with contextlib.suppress(OSError):  # The event log reports a full disk.
-            self._journal.folder.write("spec.yaml", resolved.to_yaml(self._request.spec, jobs))
+        self._journal.folder.write_spec(resolved.to_yaml(self._request.spec, jobs))
 
     def order(self, name: str, tasks: Sequence[str]) -> protocol.Spawn:
         request, spec, host = self._request, self._request.spec, self._cluster.hosts[name]
         assert host.hello and host.reserved
         planned, addresses, life = self._planned(), self._addresses(), self._cluster.tasks[tasks[0]].life
-        here = plan.processes(spec, planned, addresses, name, host.hello, request.arguments, life)
+        here = plan.processes(
+            spec,
+            planned,
+            addresses,
+            name,
+            host.hello,
+            request.arguments,
+            life,
+            request.program == "command",
+            self._cluster.earlier_lives,
+        )
         if spec.pin:
             self._check_pins(host.hello, here)
         runs_script = any(process.args is not None for process in here)
@@ -56,6 +71,8 @@ class Spawner:
             stdin_fd=self._links.stdin_fd if name == LOCALHOST else None,
             shared_seed=self._seed if spec.data_parallel else None,
             gradient_type=spec.gradient_type,
+            script_kind=request.program,
+            module_root=workdir.module_root,
         )
 
     def cluster_spec(self) -> plan.Cluster:

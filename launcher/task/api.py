@@ -1,7 +1,9 @@
 """What a job may import. All of it also works under plain `python`, on one device and without timing."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
 from launcher.task.tracing import recorder as recording
@@ -9,12 +11,46 @@ from launcher.task.tracing.spans import Span
 from launcher.text import suggestion, task_name
 
 _MOST_ITEMS = 1e18
+_held: list[tuple[dict[str, list[str]], str]] = []  # each open `with launcher.cluster()`, and its target
+
+
+@contextlib.contextmanager
+def meaning(cluster: dict[str, list[str]], target: str) -> Iterator[None]:
+    _held.append((cluster, target))
+    try:
+        yield
+    finally:
+        _held.remove((cluster, target))
+
+
+def _config() -> dict[str, Any]:
+    return {"cluster": _held[-1][0]} if _held else json.loads(os.environ.get("TF_CONFIG") or "{}")
+
+
+def _target() -> str:
+    """Nothing under plain `python`."""
+    if _held:
+        return _held[-1][1]
+    if "LAUNCH_RUN_DIR" in os.environ and "LAUNCH_TARGET" not in os.environ:
+        raise RuntimeError(
+            "no task of this cluster is a server; give its jobs `run: server`, or use a spec such as "
+            "`cluster: {local: 4}`"
+        )
+    return os.environ.get("LAUNCH_TARGET", "")
+
+
+def connect() -> None:
+    """Let eager code and `tf.function` use the cluster's devices. Call it before making any tensor."""
+    if _target():
+        from launcher.task.joining import eager
+
+        config = _config()
+        eager.connect(config["cluster"], config.get("task", {}))
 
 
 def devices(job: str | None = None) -> list[str]:
     """The device name of each task of `job`, or of the whole cluster, in the order of the spec."""
-    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-    return devices_of(cluster or {"localhost": [""]}, job)
+    return devices_of(_config().get("cluster") or {"localhost": [""]}, job)
 
 
 def devices_of(cluster: dict[str, list[str]], job: str | None) -> list[str]:
@@ -26,12 +62,7 @@ def devices_of(cluster: dict[str, list[str]], job: str | None) -> list[str]:
 
 def session(graph: Any = None, config: Any = None) -> Any:
     """A `tf.compat.v1.Session` on the cluster, whose variables no other session sees."""
-    if "LAUNCH_RUN_DIR" in os.environ and "LAUNCH_TARGET" not in os.environ:
-        raise RuntimeError(
-            "no task of this cluster is a server; give its jobs `run: server`, or use a spec such as "
-            "`cluster: {local: 4}`"
-        )
-    return session_at(os.environ.get("LAUNCH_TARGET", ""), graph, config)
+    return session_at(_target(), graph, config)
 
 
 def session_at(target: str, graph: Any, config: Any) -> Any:

@@ -6,6 +6,8 @@ import traceback
 import types
 from pathlib import Path
 
+from launcher import program
+from launcher.program import Home
 from launcher.protocol import Raised
 from launcher.task import frames
 from launcher.task.channel import Channel
@@ -26,7 +28,7 @@ _PEER_WORDS = (
 )
 
 
-def report(error: BaseException, code: int, channel: Channel, script: str) -> None:
+def report(error: BaseException, code: int, channel: Channel, home: Home) -> None:
     """The supervisor decides whose traceback is the cause, and shows that one alone."""
     _hide_our_frames(error)
     text = "".join(traceback.format_exception(error))
@@ -43,11 +45,29 @@ def report(error: BaseException, code: int, channel: Channel, script: str) -> No
     name, message, from_peer = type(error).__name__, headline(str(error)), _is_from_peer(error, text)
     summary = f"raised {name}: {message}" if message else f"raised {name}"
     stack = [
-        frames.frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name, script)
+        frames.frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name, home)
         for frame, line in list(traceback.walk_tb(error.__traceback__))[:-200:-1]
     ]
     text = _OUR_QUOTED_FRAME.sub("", text)[-200_000:]
-    channel.send(Raised(code, encodable(summary[:300]), encodable(text), from_peer, stack))
+    channel.send(
+        Raised(code, encodable(summary[:300]), encodable(text), from_peer, stack, _advice(error, home))
+    )
+
+
+def _advice(error: BaseException, home: Home) -> str | None:
+    """For a file inside a package, which was started as a script."""
+    if not isinstance(error, ImportError) or getattr(sys.modules["__main__"], "__spec__", None):
+        return None
+    script, is_relative = Path(home.own), "attempted relative import" in str(error)
+    folder, name = program.module_name(script) or (
+        script.parent.parent,
+        f"{script.parent.name}.{script.stem}",
+    )
+    is_own_package = isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]
+    if not (is_relative or (is_own_package and program.module_name(script))):
+        return None
+    where = "" if folder == Path.cwd() else f" from {folder}"
+    return encodable(f"{script.name} is part of a package. Run it as a module{where}: launch SPEC -m {name}")
 
 
 def _is_from_peer(error: BaseException, text: str) -> bool:

@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
+from launcher.program import Home
 from launcher.protocol import Frame
 from launcher.text import encodable
 
@@ -13,8 +14,8 @@ _FOLDERS = {"launcher": f"{Path(__file__).parents[1]}/", "python": f"{sysconfig.
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(([^/.]+).*)")
 
 
-def frame(path: str, line: int, function: str, script: str) -> Frame:
-    file, package = _origin(path, script)
+def frame(path: str, line: int, function: str, home: Home) -> Frame:
+    file, package = _origin(path, home)
     return Frame(encodable(file), line, encodable(function), encodable(package))
 
 
@@ -22,8 +23,8 @@ def is_listener(stack: Iterable[Frame]) -> bool:
     return any((each.package, each.function) == ("launcher", "listen") for each in stack)
 
 
-def _origin(path: str, script: str) -> tuple[str, str]:
-    if path != script:
+def _origin(path: str, home: Home) -> tuple[str, str]:
+    if not os.path.normpath(path).startswith(home.own):
         if installed := _INSTALLED.fullmatch(path):
             return installed[1], installed[2]
         for package, folder in _FOLDERS.items():
@@ -33,4 +34,4 @@ def _origin(path: str, script: str) -> tuple[str, str]:
             return path, "tensorflow"
         if path.startswith("<"):
             return path, "launcher" if path == "<string>" else "python"  # Our interpreter starts with `-c`.
-    return os.path.normpath(path).removeprefix(f"{os.path.dirname(os.path.normpath(script))}/"), ""
+    return os.path.normpath(path).removeprefix(home.folder), ""

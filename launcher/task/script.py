@@ -1,27 +1,24 @@
-"""Running JOB.py as `python JOB.py` would."""
+"""A script's or a module's life in a task, with our hooks around it."""
 
 import atexit
-import builtins
 import contextlib
 import faulthandler
-import importlib.machinery
-import io
 import os
 import signal
 import sys
 import threading
-import types
 from collections.abc import Callable
 from typing import Any
 
 from launcher.agent import port_lock
+from launcher.program import Home
 from launcher.protocol import Abandon, Exiting, Go, Lingering, Process, Raised
-from launcher.task import exceptions, hooks, imports, keras, spinning
+from launcher.task import exceptions, hooks, imports, keras, main_module, spinning
 from launcher.task.channel import Channel
 from launcher.task.joining import chief, config, contexts, coordinators, servers, sessions
 from launcher.task.orders import STACK_SIGNAL, Orders
 from launcher.task.stacks import Inspector
-from launcher.task.tracing import functions, inputs, scheduled
+from launcher.task.tracing import functions, inputs, lines, scheduled
 from launcher.task.tracing import recorder as recording
 from launcher.task.tracing.profiler import Profiler
 from launcher.task.tracing.sessions import SessionTimer
@@ -41,8 +38,9 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     membership = Membership(channel, orders.spawn.shared_seed, orders.spawn.gradient_type)
     ended_well = is_awaited = False
     faulthandler.register(STACK_SIGNAL, stack_fd)
-    path = os.path.join(os.getcwd(), orders.spawn.script)
-    Inspector(channel, path)
+    orders.spawn.cwd = os.getcwd()  # With its links resolved, as in tracebacks.
+    home = lines.home = orders.spawn.home(process)
+    Inspector(channel, home)
     config.watch(channel)
     channel.handlers[Abandon] = _die_unless_handled
     channel.listen_in_background()
@@ -108,7 +106,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     if not orders.hold_at_import:
         go.wait()
     try:
-        _execute(path, [orders.spawn.script, *(process.args or [])], channel)
+        _execute(main_module.prepare(orders.spawn, process.args or []), channel, home)
         ended_well = True
     except SystemExit as stop:
         ended_well = not stop.code
@@ -125,20 +123,9 @@ def _die_unless_handled(_: Abandon) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _execute(path: str, argv: list[str], channel: Channel) -> None:
-    main = types.ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    vars(main)["__annotations__"] = {}
-    sys.modules["__main__"] = main
-    sys.argv[:] = argv
-    sys.orig_argv[1:] = sys.argv
-    if not sys.flags.safe_path:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # Or a killed task would lose its last lines.
+def _execute(main: Callable[[], object], channel: Channel, home: Home) -> None:
     try:
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+        main()
     except SystemExit as stop:
         # Said now, because the interpreter's exit hangs for minutes once a peer is gone.
         if code := (stop.code % 256 if isinstance(stop.code, int) else int(stop.code is not None)):
@@ -146,5 +133,5 @@ def _execute(path: str, argv: list[str], channel: Channel) -> None:
         raise
     except BaseException as error:
         code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-        exceptions.report(error, code, channel, path)
+        exceptions.report(error, code, channel, home)
         sys.exit(code)

@@ -13,6 +13,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from launcher.program import Home
 from launcher.protocol import Inspect, Stacks, Thread
 from launcher.task import frames
 from launcher.task.channel import Channel
@@ -28,8 +29,8 @@ _NEEDS = {
 
 
 class Inspector:
-    def __init__(self, channel: Channel, script: str) -> None:
-        self._channel, self._script = channel, script
+    def __init__(self, channel: Channel, home: Home) -> None:
+        self._channel, self._home = channel, home
         self._calls: dict[int, tuple[types.FrameType, int]] = {}  # each thread's, at the last inspection
         self._needs: dict[int, list[str] | None] = {}
         self._inspected = 0.0
@@ -48,7 +49,7 @@ class Inspector:
             if ident not in self._needs and (is_still or order.is_urgent):
                 self._needs[ident] = _needs(each for each, _ in walked)
             stack = [
-                frames.frame(each.f_code.co_filename, line or 0, each.f_code.co_name, self._script)
+                frames.frame(each.f_code.co_filename, line or 0, each.f_code.co_name, self._home)
                 for each, line in walked[:_MOST_FRAMES]
             ]
             threads.append(Thread(stack, ident == main, is_still, self._needs.get(ident)))

@@ -14,7 +14,7 @@ import msgspec
 
 from launcher.events import Started
 from launcher.protocol import USER_SIGNALS, encode, write_all
-from launcher.task import script, server
+from launcher.task import command, script, server
 from launcher.task.channel import Channel
 from launcher.task.orders import MOST_TASKS, Descriptors, Orders
 
@@ -123,4 +123,7 @@ def _become(request: _Request, index: int) -> None:
     else:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (orders.open_files, most))
-        script.run(orders, process, channel, stack_fd)
+        if orders.spawn.script_kind == "command":
+            command.run([orders.spawn.script, *process.args], channel)
+        else:
+            script.run(orders, process, channel, stack_fd)

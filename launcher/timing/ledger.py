@@ -31,6 +31,8 @@ class Ledger:
         self.run: events.RunBegan | None = None
         self.end: events.RunEnded | None = None
         self.began = self.latest = 0.0
+        self._paused_s = 0.0  # between a run's end and its resuming
+        self._is_attempt_open = False
         self.damaged_lines = 0
         self._leads = 0  # Each numbers its windows and graphs from 1.
         self.joined = False
@@ -54,14 +56,31 @@ class Ledger:
                 ledger.damaged_lines += 1
         return ledger
 
+    def elapsed_s(self, when: float) -> float:
+        return round(when - self.began - self._paused_s, 3)
+
+    @property
+    def wall_s(self) -> float:
+        return self.elapsed_s(self.latest)
+
+    @property
+    def lives(self) -> int:
+        """The next LAUNCH_ATTEMPT. Tasks that were lost together were replaced in one turn."""
+        return sum(1 + len({each.lost_s for each in attempt.replacements}) for attempt in self.attempts)
+
     def add(self, event: events.Event) -> None:
+        if isinstance(event, events.RunBegan) and self.run:
+            self._resume(event)
         self.began = self.began or event.time
         self.latest = max(self.latest, event.time)
-        elapsed_s = round(event.time - self.began, 3)
+        elapsed_s = self.elapsed_s(event.time)
         attempt = self.attempts[-1] if self.attempts else AttemptRow(0, 0, [], None)
         match event:
             case events.RunBegan():
-                self.run, self.recordings.room = event, MOST_OPS[event.trace]
+                self.recordings.room += (
+                    MOST_OPS[event.trace] - MOST_OPS[self.run.trace if self.run else "sample"]
+                )
+                self.run = event
             case events.AttemptBegan():
                 self._begin_attempt(event, elapsed_s)
             case events.Shrunk():
@@ -91,7 +110,9 @@ class Ledger:
                         _add_usage(self.tasks[name], elapsed_s, *sample)
             case events.Exited() if event.task in self.tasks:
                 task = self.tasks[event.task]
-                task.cpu_s, task.peak_mb = event.cpu_s, max(task.peak_mb or 0, event.peak_rss_mb)
+                is_command = self.run and self.run.program == "command"  # Its shell may not have waited.
+                cpu_s = max(event.cpu_s, task.cpu_s or 0) if is_command else event.cpu_s
+                task.cpu_s, task.peak_mb = cpu_s, max(task.peak_mb or 0, event.peak_rss_mb)
             case events.Steps():
                 self.steps.add(event)
                 is_lead = event.task == self.steps.lead
@@ -106,8 +127,22 @@ class Ledger:
                 self.notices.append(event.text)
             case events.AttemptEnded():
                 attempt.wall_s, attempt.failure = round(elapsed_s - attempt.began_s, 3), event.failure
+                self._is_attempt_open = False
             case events.RunEnded():
                 self.end = event
+                if self.run and attempt.began_s >= self.elapsed_s(self.run.time):
+                    attempt.interrupted = event.status == "interrupted"
+
+    def _resume(self, event: events.RunBegan) -> None:
+        if self._is_attempt_open:
+            attempt = self.attempts[-1]
+            attempt.wall_s = round(self.wall_s - attempt.began_s, 3)
+            attempt.failure = events.Failure(None, "its launcher was killed")
+            if attempt.phases and attempt.phases[-1].name == "servers":
+                job_s = attempt.wall_s - sum(phase.seconds for phase in attempt.phases)
+                attempt.phases.append(Phase("job", max(0.0, round(job_s, 3))))
+        self._paused_s += event.time - self.latest
+        self.latest, self.end, self._is_attempt_open = event.time, None, False
 
     def _offset_us(self, task: str) -> int:
         clock = self.clocks.get(self.tasks[task].planned.host) if self.clocks and task in self.tasks else None
@@ -115,6 +150,7 @@ class Ledger:
 
     def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
         self.attempts.append(AttemptRow(elapsed_s, 0, [], None))
+        self._is_attempt_open = True
         self._leads += 1
         self.metrics.restart()
         self.training.plan(event)

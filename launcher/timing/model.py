@@ -1,5 +1,7 @@
 """`report.json`, format 1. docs/report.md describes each key. None means "not measured", never zero."""
 
+from pathlib import PurePath
+
 from msgspec import Struct
 
 from launcher.events import Failure, Status, StepKind
@@ -149,6 +151,7 @@ class AttemptRow(Struct):
     hosts: dict[str, str] = {}  # of its tasks
     absent_hosts: dict[str, str] = {}  # and why
     replacements: list[Replacement] = []
+    interrupted: bool = False
 
 
 class ClockRow(Struct):
@@ -196,3 +199,12 @@ class Report(Struct, kw_only=True):
     critical_path: list[PathRow] = []
     clocks: list[ClockRow]
     charts: Charts
+
+    @property
+    def title(self) -> str:
+        first, *rest = self.command or [""]
+        return rest[0] if first == "-m" and rest else PurePath(first).name or "cluster"
+
+    @property
+    def arguments(self) -> list[str]:
+        return self.command[1 + (self.command[:1] == ["-m"]) :]

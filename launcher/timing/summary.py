@@ -13,7 +13,11 @@ from launcher.timing.loop import Account
 from launcher.timing.model import AttemptRow, Charts, ClockRow, Report, StepRow, TaskRow
 from launcher.timing.samples import Sample
 
-_CUT_OFF = Failure(None, "the record stops short: the launcher was killed, or is still running")
+_CUT_OFF = Failure(None, "the record stops short: its launcher was killed")
+_COMMAND = (
+    "--no-python: a command is not looked into, so there are no steps, metrics, ops or transfers. "
+    "Its CPU time and memory include the processes that it started."
+)
 
 _NO_WORK = (
     "no server did any work: the job ran in its own process. Open a Session on $LAUNCH_TARGET or call "
@@ -21,19 +25,19 @@ _NO_WORK = (
 )
 
 
-def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
+def summarise(ledger: Ledger, is_live: bool = False) -> tuple[Report, list[Breakdown]]:
     """The report, and the traced steps behind it, the main one first."""
-    run, end, wall_s = ledger.run, ledger.end, round(ledger.latest - ledger.began, 3)
+    run, end, wall_s = ledger.run, ledger.end, ledger.wall_s
     attempts = [
         replace(each, wall_s=each.wall_s or round(wall_s - each.began_s, 3)) for each in ledger.attempts
     ]
     report = Report(
         format=FORMAT,
-        status=end.status if end else "interrupted",
+        status=end.status if end else "running" if is_live else "interrupted",
         exit_code=end.exit_code if end else None,
         attempts=len(attempts),
         wall_s=wall_s,
-        failure=end.failure if end else _CUT_OFF,
+        failure=end.failure if end else None if is_live else _CUT_OFF,
         command=run.command if run else [],
         backend=run.backend if run else "",
         began=datetime.datetime.fromtimestamp(ledger.began, datetime.UTC).isoformat(timespec="seconds"),
@@ -50,7 +54,7 @@ def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
         ],
         charts=_charts(ledger),
     )
-    if ledger.damaged_lines:
+    if ledger.damaged_lines and not is_live:  # A live run may be in the middle of a line.
         report.notes.append(f"events.jsonl has {plural(ledger.damaged_lines, 'line')} cut off or damaged.")
     if any(task.run == "attached" for task in report.tasks):
         report.notes.append(
@@ -69,16 +73,20 @@ def summarise(ledger: Ledger) -> tuple[Report, list[Breakdown]]:
         report.notes.append(
             f"{listing(unfinished)} ended abruptly: up to 2 s of steps and metrics are missing."
         )
+    is_command = bool(run and run.program == "command")
     if steps:
         analysis.fill_in(report, steps)
+    elif is_command:
+        report.notes.append(_COMMAND)
     else:
         why = "--trace is off" if run and run.trace == "off" else "no op was seen in a traced step"
+        why = "no step has been traced yet" if is_live and why.startswith("no op") else why
         why = "the main step was not traced" if traced or ledger.notes else why
         report.notes.append(f"No op times, transfers or critical path: {why}.")
     if ledger.recordings.dropped:
         report.notes.append("Tracing reached its limit; later steps were timed but not traced.")
     report.findings = findings.find(report, account, traced, steps[0] if steps else None)
-    if report.status == "succeeded" and _servers_idled(ledger, report, samples):
+    if report.status == "succeeded" and not is_command and _servers_idled(ledger, report, samples):
         report.warnings.append(_NO_WORK)
     report.warnings += ledger.training.warnings(report.status == "succeeded")
     return report, steps

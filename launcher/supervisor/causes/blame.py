@@ -43,6 +43,7 @@ def of_exception(raised: Raised) -> Fault:
         raised.code,
         consequence=raised.from_peer,
         traceback=raised.traceback,
+        diagnosis=raised.advice,
         is_scripts_own=not raised.from_peer,
     )
 

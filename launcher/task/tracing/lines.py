@@ -8,9 +8,11 @@ import types
 from collections.abc import Iterable
 from pathlib import Path
 
+from launcher.program import Home
 from launcher.text import encodable
 
 _LIBRARY_FOLDERS = (f"{Path(__file__).parents[2]}/", f"{sysconfig.get_path('stdlib')}/", "<")
+home = Home("", "\0")  # until a script starts
 
 
 def here(frame: types.FrameType | None = None) -> str:
@@ -29,7 +31,6 @@ def innermost(frames: Iterable[tuple[str, int]]) -> str:
 @functools.cache
 def _name_if_users(path: str) -> str:
     is_installed = "site-packages/" in path or "dist-packages/" in path
-    if is_installed or path.startswith(_LIBRARY_FOLDERS) or "__autograph_generated" in path:
-        return ""
-    folder = f"{os.path.dirname(os.path.abspath(sys.argv[0]))}/"
-    return encodable(path.removeprefix(folder))
+    is_library = is_installed or path.startswith(_LIBRARY_FOLDERS) or "__autograph_generated" in path
+    path = os.path.normpath(path)
+    return "" if is_library and not path.startswith(home.own) else encodable(path.removeprefix(home.folder))

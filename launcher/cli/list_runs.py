@@ -1,0 +1,9 @@
+import click
+
+
+@click.command("list")
+def list_runs() -> None:
+    """Show the runs that were started here, live ones first."""
+    from launcher.manage import listing
+
+    click.echo(listing.describe())

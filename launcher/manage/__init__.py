@@ -1,0 +1,1 @@
+"""Runs that outlast a terminal. There is no daemon: the run folder is the state."""

@@ -1,0 +1,98 @@
+"""`launch logs`: a run's log files as the terminal would have shown them."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from launcher.errors import InputError
+from launcher.events import AttemptBegan, Planned
+from launcher.manage import lock
+from launcher.run_folder import RunFolder
+from launcher.supervisor.noise import NoiseFilter
+from launcher.supervisor.output import Lines
+from launcher.text import short_name, suggestion
+
+LAUNCHER = "launcher"  # the log of a detached launcher's own words
+Write = Callable[[bytes], object]
+_POLL_S = 0.1
+
+
+class _Log:
+    """It goes on into the next file when one is rotated."""
+
+    def __init__(self, folder: RunFolder, name: str, from_end: bool) -> None:
+        self._folder, self._name = folder, name
+        self._places: dict[int, int] = {}  # by inode
+        for path in folder.log_parts(name) if from_end else ():
+            self._places[path.stat().st_ino] = path.stat().st_size
+
+    def read(self) -> Iterator[bytes]:
+        places, self._places = self._places, {}
+        with contextlib.ExitStack() as stack:
+            files: list[BinaryIO] = []
+            for path in self._folder.log_parts(self._name):
+                with contextlib.suppress(FileNotFoundError):
+                    files.insert(0, stack.enter_context(path.open("rb")))
+            for file in files:
+                status = os.fstat(file.fileno())
+                place = (self._places | places).get(status.st_ino, 0)
+                file.seek(place if place <= status.st_size else 0)
+                while file.tell() < status.st_size and (lines := file.read(1 << 16) + file.readline(1 << 16)):
+                    yield lines
+                self._places[status.st_ino] = places[status.st_ino] = file.tell()
+
+
+class Follower:
+    def __init__(
+        self, folder: RunFolder, write: Write, task: str | None = None, from_end: bool = False
+    ) -> None:
+        """One task's log is shown whole. Several are shown without the runtime's own lines."""
+        self._folder, self._write, self._wanted = folder, write, task
+        self._shown: dict[str, tuple[_Log, NoiseFilter | None, Lines | None]] = {}
+        self._tasks: list[Planned] = []
+        self._add_tasks(from_end)
+
+    def show_more(self) -> None:
+        if not self._tasks:
+            self._add_tasks(from_end=False)
+        for log, noise, lines in self._shown.values():
+            for data in log.read():
+                data = noise.feed(data) if noise else data
+                self._write(lines.feed(data) if lines else data)
+
+    def follow(self, goes_on: Callable[[], bool]) -> None:
+        while goes_on():
+            self.show_more()
+            time.sleep(_POLL_S)
+        self.show_more()
+        for _, _, lines in self._shown.values():
+            self._write(lines.finish() if lines else b"")
+
+    def _add_tasks(self, from_end: bool) -> None:
+        attempt = next(self._folder.events(AttemptBegan), None)
+        self._tasks = attempt.tasks if isinstance(attempt, AttemptBegan) else []
+        own = self._shown.pop(LAUNCHER, None) or (_Log(self._folder, LAUNCHER, from_end), None, None)
+        for task in sorted(self._tasks, key=lambda task: task.lead):  # The lead's last words come last.
+            log = _Log(self._folder, task.name, from_end)
+            if not self._wanted:
+                prefix = f"[{short_name(task.name)}] "
+                self._shown[task.name] = log, NoiseFilter(), None if task.lead else Lines(prefix)
+            elif _plain(self._wanted) == _plain(task.name):
+                self._shown[task.name] = log, None, None if task.lead or not os.isatty(1) else Lines("")
+        if self._wanted in (None, LAUNCHER):
+            self._shown[LAUNCHER] = own
+        if self._tasks and not self._shown:
+            names = [short_name(task.name) for task in self._tasks]
+            raise InputError(
+                f"{self._folder.path} has no task '{self._wanted}'; {suggestion(self._wanted or '', names)}"
+            )
+
+
+def show(folder: RunFolder, task: str | None, follow: bool, write: Write) -> None:
+    Follower(folder, write, task).follow(lambda: follow and lock.is_live(folder))
+
+
+def _plain(task: str) -> str:
+    return short_name(task).removesuffix(".log").replace(":", "-")

@@ -1,0 +1,133 @@
+"""A run's command, read back from its folder, with what was redacted put in again."""
+
+import contextlib
+import getpass
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher import backends
+from launcher.errors import InputError
+from launcher.events import RunBegan
+from launcher.manage import lock
+from launcher.run_folder import RunFolder
+from launcher.spec import Spec, load, parse, resolved
+from launcher.spec.secrets import REDACTED, Redactor
+from launcher.supervisor.request import Request
+
+_MISSING = re.compile(rf"{REDACTED}|\\udc[89a-f]")  # or a byte that was not UTF-8
+
+
+def last_command(folder: RunFolder) -> RunBegan:
+    commands = [event for event in folder.events(RunBegan) if isinstance(event, RunBegan)]
+    if not (commands and commands[-1].spec and not _MISSING.search(commands[-1].cwd)):
+        raise InputError(
+            f"{folder.path} does not record where it was started. Give its command again: "
+            f"launch --resume {folder.path} SPEC JOB.py [ARGS]"
+        )
+    return commands[-1]
+
+
+def request_of(folder: RunFolder, began: RunBegan, settings: Sequence[str]) -> tuple[Request, str | None]:
+    """In the run's working directory. With it comes a warning, if the spec's file has changed."""
+    original = None
+    with contextlib.suppress(InputError):
+        original = load(Path(began.spec_path)) if began.spec_path else None
+    data: dict[str, Any] = yaml.safe_load(began.spec)
+    warning = _changes(began, data, original, settings)
+    _restore(data, began, original, [each.partition("=")[0] for each in settings], folder)
+    spec = parse(yaml.safe_dump(data).encode(), f"the spec of {folder.path}", settings)
+    words = _arguments(began, folder)
+    name, *arguments = words[1:] if began.program == "module" else words
+    keys = [*began.overridden, *(each.partition("=")[0] for each in settings)]
+    return Request(spec, name, arguments, began.program, began.spec_path, keys, trace=began.trace), warning
+
+
+def requeued(request: Request) -> RunFolder | None:
+    """The run that this very command began, before its batch job was put back in the queue."""
+    if not backends.is_requeued():
+        return None
+    this = request.began(Redactor())
+    for folder in [RunFolder(request.out)] if request.out else RunFolder.all():
+        with contextlib.suppress(OSError, InputError):
+            if (first := folder.first_event()) and first.batch_job == this.batch_job:
+                is_same = (first.command, first.spec, first.cwd) == (this.command, this.spec, this.cwd)
+                if request.out or (is_same and not lock.is_live(folder)):
+                    return folder
+    return None
+
+
+def _holes(
+    data: dict[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """The path of each value that was redacted, and its section."""
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _holes(value, (*path, key))
+        elif REDACTED in str(value):
+            yield (*path, key), data
+
+
+def _restore(
+    data: dict[str, Any], began: RunBegan, original: Spec | None, given: Sequence[str], folder: RunFolder
+) -> None:
+    whole = resolved.flattened(resolved.to_data(original, None)) if original else {}
+    hidden = resolved.flattened(resolved.to_data(original, Redactor())) if original else {}
+    missing = []
+    for path, section in list(_holes(data)):
+        key, stored = ".".join(path), section[path[-1]]
+        if _covers(given, key):
+            continue
+        # What --set gave is not what the file says.
+        if hidden.get(key) == stored and whole[key] != stored and not _covers(began.overridden, key):
+            section[path[-1]] = whole[key]
+        elif os.isatty(0) and isinstance(stored, str):
+            section[path[-1]] = getpass.getpass(f"launch: {key} was redacted. Type it again: ")
+        else:
+            missing.append(f"--set {key}=…")
+    if missing:
+        raise InputError(
+            f"{folder.path} keeps no secrets, and its spec's file does not have these. Give them again: "
+            f"launch --resume {folder.path} {' '.join(missing)}"
+        )
+
+
+def _covers(keys: Sequence[str], key: str) -> bool:
+    return any(key == each or key.startswith(f"{each}.") for each in keys)
+
+
+def _arguments(began: RunBegan, folder: RunFolder) -> list[str]:
+    words = list(began.command)
+    for at, word in enumerate(words):
+        if not _MISSING.search(word):
+            continue
+        name = word.removesuffix(REDACTED).rstrip("=") or words[at - 1]
+        if not (os.isatty(0) and word.endswith(REDACTED) and word.count(REDACTED) == 1):
+            before = "--no-python " * (began.program == "command") + (began.spec_path or "-n N")
+            raise InputError(
+                f"{folder.path} does not keep the value of {name}. Give the command again, from {began.cwd}: "
+                f"launch --resume {folder.path} {before} {shlex.join(began.command)}"
+            )
+        words[at] = word.replace(REDACTED, getpass.getpass(f"launch: {name} was redacted. Type it again: "))
+    return words
+
+
+def _changes(
+    began: RunBegan, data: dict[str, Any], original: Spec | None, settings: Sequence[str]
+) -> str | None:
+    if not original:
+        return None
+    then, now = resolved.flattened(data), resolved.flattened(resolved.to_data(original, Redactor()))
+    overridden = [*began.overridden, *(each.partition("=")[0] for each in settings)]
+    changed = [key for key in then | now if then.get(key) != now.get(key) and not _covers(overridden, key)]
+    if not changed or (changed == ["backend"] and overridden):
+        return None
+    return (
+        f"warning: {began.spec_path} now differs in {', '.join(changed)}, and the run keeps its own values. "
+        "To change one, add --set KEY=VALUE."
+    )

@@ -1,0 +1,103 @@
+"""Any number of runs in one table: what differs between them, beside how they ended."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.errors import InputError
+from launcher.events import AttemptBegan, RunBegan, RunEnded, Shrunk, Started, Steps, Usage
+from launcher.manage import listing
+from launcher.run_folder import RunFolder
+from launcher.spec import Address, Spec, load, parse, resolved
+from launcher.spec.secrets import Redactor
+from launcher.text import columns, duration, number, printable, shorten
+from launcher.timing.ledger import Ledger
+
+EVENTS = RunBegan, AttemptBegan, Shrunk, Started, Usage, Steps, RunEnded  # Traces are large, and not needed.
+_MOST_METRICS, _MOST_STEPS = 8, 2
+_FLAG = re.compile(r"--?[A-Za-z]")
+
+
+def describe(folders: Sequence[RunFolder], ledgers: Sequence[Ledger]) -> str:
+    settings = [_settings(folder, ledger) for folder, ledger in zip(folders, ledgers, strict=True)]
+    metrics = [{row.name: number(row.last) for row in ledger.metrics.rows()} for ledger in ledgers]
+    steps = list(map(_step_times, ledgers))
+    varied = [key for key in _keys(settings) if len({each.get(key) for each in settings}) > 1]
+    names = sorted(_keys(metrics), key=lambda name: name.endswith(")"))  # The lead's come first.
+    groups = [(varied, settings), (names[:_MOST_METRICS], metrics), (_keys(steps), steps)]
+    rows = [["run", "status", "took", *(shorten(key, 40) for keys, _ in groups for key in keys)]]
+    for at, (folder, ledger) in enumerate(zip(folders, ledgers, strict=True)):
+        cells = [shorten(values[at].get(key, "-"), 40) for keys, values in groups for key in keys]
+        rows.append([str(folder.path), listing.status(folder), duration(ledger.wall_s * 1000), *cells])
+    table = columns([[printable(cell).replace("\n", " ") for cell in row] for row in rows])
+    left_out = f"\n{len(names) - _MOST_METRICS} more metrics are in each run's report."
+    return f"{table}{left_out * (len(names) > _MOST_METRICS)}\n"
+
+
+def named_arguments(words: Sequence[str]) -> dict[str, str]:
+    """`--lr 1`, `--lr=1` and `lr=1` by their names, and the rest by their places."""
+    found: dict[str, list[str]] = {}
+    flag, place = "", 0
+    for word in words:
+        name, equals, value = word.partition("=")
+        if _FLAG.match(word) or (equals and not (flag and not found[flag])):
+            found.setdefault(name, []).extend([value] * bool(equals))
+            flag = "" if equals else name
+        else:
+            place += not flag
+            found.setdefault(flag or f"argument {place}", []).append(word)
+    return {name: " ".join(values) if values else "yes" for name, values in found.items()}
+
+
+def _keys(tables: Sequence[dict[str, str]]) -> list[str]:
+    return list({key: None for table in tables for key in table})
+
+
+def _settings(folder: RunFolder, ledger: Ledger) -> dict[str, str]:
+    words = ledger.run.command if ledger.run else [""]
+    length = 1 + (words[0] == "-m")
+    found = {"job": " ".join(words[:length]), **named_arguments(words[length:])}
+    if spec := _spec(folder, ledger):
+        for key, value in resolved.flattened(resolved.to_data(spec, Redactor())).items():
+            is_tasks = key.startswith("cluster.") and key.count(".") == 2 and key.endswith(".tasks")
+            found[key.removesuffix(".tasks") if is_tasks else key] = (
+                _tasks(value) if is_tasks else _text(value)
+            )
+    return found
+
+
+def _spec(folder: RunFolder, ledger: Ledger) -> Spec | None:
+    """Runs of the first release have it only with its ports filled in."""
+    with contextlib.suppress(InputError):
+        return (
+            parse(ledger.run.spec.encode())
+            if ledger.run and ledger.run.spec
+            else load(folder.path / "spec.yaml")
+        )
+    return None
+
+
+def _tasks(tasks: int | list[str]) -> str:
+    if isinstance(tasks, int):
+        return str(tasks)
+    addresses = list(map(Address.parse, tasks))
+    is_local = all(each.is_loopback for each in addresses)
+    return str(len(tasks)) if is_local else ",".join(each.host for each in addresses)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(value)
+    return (
+        f"{value:g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
+
+
+def _step_times(ledger: Ledger) -> dict[str, str]:
+    repeated = [row for row in ledger.steps.rows() if row.p50_ms][:_MOST_STEPS]
+    return {f"{row.name} p50": duration(row.p50_ms or 0) for row in repeated}

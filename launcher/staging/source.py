@@ -1,0 +1,38 @@
+"""The job's own folder, and how to name the job in a copy of it."""
+
+import os
+from pathlib import Path
+
+from launcher import program
+from launcher.events import ProgramKind
+
+
+class Source:
+    """A script's folder is the one that it is in. A module's or a command's is the working directory."""
+
+    def __init__(self, kind: ProgramKind, name: str) -> None:
+        self.name, self.cwd = name, Path.cwd()
+        self.folder = self.cwd
+        self.file: Path | None = None  # what `name` is a path to
+        self.module_root: Path | None = None
+        self.needed: list[Path] = []
+        path = Path(os.path.abspath(name))
+        if kind == "script" or (kind == "command" and "/" in name and self._is_own(path)):
+            self.file, self.folder, self.needed = path, path.parent if kind == "script" else self.cwd, [path]
+        elif kind == "module" and (files := program.main_files(name, [str(self.cwd)])):
+            self.needed, root = list(filter(self._is_own, files)), program.root_of(name, files)
+            self.module_root = root if self.needed and root.is_relative_to(self.cwd) else None
+
+    @property
+    def root(self) -> Path:
+        """Of the copy. It keeps its place below or above the working directory, so relative paths work."""
+        return self.cwd if self.folder.is_relative_to(self.cwd) else self.folder
+
+    @property
+    def marker(self) -> str:
+        """A host that has this very file has the job."""
+        return str(self.needed[-1] if self.needed else self.folder)
+
+    def _is_own(self, path: Path) -> bool:
+        is_installed = any((each / "pyvenv.cfg").exists() for each in path.parents)
+        return path.is_relative_to(self.cwd) and path.is_file() and not is_installed
