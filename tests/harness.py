@@ -143,12 +143,13 @@ class Workspace:
         return self.start([LAUNCH, *arguments], **options)
 
     def launch(self, spec, job, *arguments, flags=(), prefix=(), **options):
-        """The spec and the job are each a path, or the text of a file to write."""
+        """The spec and the job are each a path or the text of a file. A job may also be a list of words."""
         number = len(self._runs)
         spec = spec if isinstance(spec, Path) else self.write(f"spec{number}.yaml", spec)
-        job = job if isinstance(job, Path) else self.write(f"job{number}.py", job)
+        job = self.write(f"job{number}.py", job) if isinstance(job, str) else job
+        words = job if isinstance(job, list) else [job]
         return self.start(
-            [*prefix, LAUNCH, "--out", self._next_folder(), *flags, spec, job, *arguments], **options
+            [*prefix, LAUNCH, "--out", self._next_folder(), *flags, spec, *words, *arguments], **options
         )
 
     def _next_folder(self):

@@ -71,6 +71,13 @@ def test_a_cluster_inside_another_program(work):
                 session.run(tf.compat.v1.global_variables_initializer())
                 print(session.run(value), list(cluster.addresses))
         print(psutil.Process().children(recursive=True))
+        with launcher.cluster(3):
+            with tf.Graph().as_default(), launcher.session() as session:
+                print(len(session.list_devices()), end=" ")
+            launcher.connect()
+            with tf.device(launcher.devices()[-1]):
+                print(tf.Variable(1.0).device)
+        print(launcher.devices())
         try:
             with launcher.cluster({"cluster": {"local": 0}}):
                 pass
@@ -78,8 +85,9 @@ def test_a_cluster_inside_another_program(work):
             print(error)
     """
     lines = work.start([sys.executable, work.write("program.py", program)]).ends().stdout.splitlines()
-    assert lines[:2] == ["42 ['local']", "[]"]
-    assert "at least 1 task" in lines[2]
+    assert lines[:3] == ["42 ['local']", "[]", "3 /job:local/replica:0/task:2/device:CPU:0"]
+    assert lines[3] == "['/job:localhost/task:0']"
+    assert "at least 1 task" in lines[4]
 
 
 def test_spans_and_metrics_need_no_tensorflow_and_no_launcher(work):

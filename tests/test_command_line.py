@@ -15,13 +15,29 @@ from harness import SPECS
         (["chek", "spec.yaml"], "launch check"),
         (["check", "bad.yaml"], "bad.yaml:1: unknown key 'clu\\x1b[ter'"),
         (["--out", "job.py/run", "spec.yaml", "job.py"], "cannot make the run folder"),
-        (["-n", "2", "spec.yaml", "job.py"], "-n"),
+        (["-n", "2", "two.yaml", "job.py"], "--set cluster.worker=2"),
+        (["ls"], "did you mean `launch list`"),
+        (["stpo", "runs/latest"], "did you mean `launch stop`"),
+        (["frobnicate"], "neither a file nor a command"),
+        (["spec.yaml", "run.sh"], "launch --no-python spec.yaml bash run.sh"),
+        (["--no-python", "spec.yaml", "run.sh"], "chmod +x"),
+        (["--no-python", "spec.yaml", "no-such-command"], "no such command"),
+        (["spec.yaml", "-m", "nope.train"], "there is no module nope.train"),
+        (["spec.yaml", "-m", "pkg/train.py"], "-m pkg.train"),
+        (["-m", "job"], "the spec comes first"),
+        (["--set", "restart=1", "spec.yaml", "job.py"], "--set restart: unknown key 'restart'; did you mean"),
+        (["--set", "restarts", "spec.yaml", "job.py"], "write KEY=VALUE"),
+        (["--resume", "nope"], "not a run folder"),
+        (["stop"], "not a run folder"),
+        (["compare"], "no run was started"),
         (["-n", "2", "nope.py"], "nope.py: cannot read the job"),
         (["report"], "not a run folder"),
     ],
 )
 def test_bad_input_is_one_line_and_starts_nothing(work, arguments, words):
     work.write("spec.yaml", "cluster: {local: 1}")
+    work.write("two.yaml", "cluster: {worker: 1, ps: 1}")
+    work.write("run.sh", "echo")
     work.write("bad.yaml", '"clu\\e[ter": 1')
     work.write("job.py", "")
     run = work.command(*arguments).ends(2)
@@ -59,5 +75,8 @@ def test_runs_get_folders_of_their_own_and_latest_follows(work):
 def test_an_earlier_run_is_not_overwritten(work):
     run = work.launch("cluster: {worker: 1}", "").ends()
     before = run.report
-    assert "already holds a run" in work.command("--out", run.folder, "spec0.yaml", "job0.py").ends(2).stderr
+    assert (
+        f"launch --resume {run.folder}"
+        in work.command("--out", run.folder, "spec0.yaml", "job0.py").ends(2).stderr
+    )
     assert run.report == before

@@ -1,8 +1,10 @@
 """Real sshd and real Slurm. TEST_HOSTS names two hosts, which are also Slurm's nodes where there is Slurm."""
 
 import contextlib
+import getpass
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -184,6 +186,57 @@ def test_keras_resumes_and_loads_what_it_saved_without_a_shared_disk(work, unsha
     assert run.stdout == "epochs [3, 4] equal True\n"
     assert "[worker:1] epochs [3, 4] equal True" in run.stderr
     assert (unshared / "runs" / "latest" / "hosts" / FIRST / "job" / "model.keras").exists()
+
+
+@both_backends
+def test_a_package_is_sent_and_a_resumed_run_finds_its_files_again(work, unshared, backend):
+    job = """
+        import os, pathlib
+        from . import version
+        folder, attempt = pathlib.Path(os.environ["LAUNCH_RUN_DIR"]), os.environ["LAUNCH_ATTEMPT"]
+        print(version.NAME, os.environ["ID"], [path.name for path in folder.glob("*.ckpt")], folder)
+        for path in folder.glob("*.ckpt"):
+            path.unlink()
+        (folder / f"{attempt}.ckpt").touch()
+    """
+    for name, text in {"__init__.py": "", "train.py": job, "version.py": "NAME = 'old'"}.items():
+        work.write(unshared / "src" / "pkg" / name, text)
+    work.write(unshared / "spec.yaml", spec(backend, "worker", "task_env: {ID: $job_name-$task_index}"))
+    options = {"cwd": unshared, "env": {"PYTHONPATH": "src"}}
+    first = work.command("spec.yaml", "-m", "pkg.train", **options).ends().stdout
+    assert first.startswith("old worker-0 [] ")
+    work.write(unshared / "src" / "pkg" / "version.py", "NAME = 'mended'")
+    second = work.command("--resume", "runs/latest", **options).ends().stdout
+    assert second == first.replace("old worker-0 []", "mended worker-0 ['0.ckpt']")
+    assert [path.name for path in (unshared / "runs" / "latest" / "hosts").rglob("*.*")] == ["1.ckpt"] * 2
+
+
+def test_a_killed_run_resumes_with_the_files_that_stayed_and_a_wrapper_that_was_edited(work, unshared):
+    wrapper = work.write(unshared / "run.sh", "#!/bin/sh\necho kept > state\necho running\nsleep 987")
+    wrapper.chmod(0o755)
+    work.write(unshared / "state", "as sent")
+    work.write(unshared / "spec.yaml", f"cluster: {{worker: [{getpass.getuser()}@{FIRST}]}}")
+    work.command("--no-python", "spec.yaml", "./run.sh", cwd=unshared).until("running").process.kill()
+    wait_for(lambda: not leftovers())
+    wrapper.write_text("#!/bin/sh\ncat state")
+    assert work.command("--resume", "runs/latest", cwd=unshared).ends().stdout == "kept\n"
+    assert [path.name for path in (unshared / "runs/latest/hosts" / FIRST / "job").iterdir()] == ["state"]
+
+
+def test_the_tutorial(work):
+    text = (ROOT / "docs" / "tutorial.md").read_text().replace("node1, node2", f"{FIRST}, {SECOND}")
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    for block in (block for language, block in blocks if language != "sh"):
+        work.write(block.split()[1], block)
+    commands = "".join(block for language, block in blocks if language == "sh")
+    env = {"PATH": f"{Path(LAUNCH).parent}:{os.environ['PATH']}"}
+    output = work.start(["sh", "-ec", commands], env=env).ends(within=500).stdout
+    assert re.search(r"--rate +loss +train p50", output)
+    assert re.search(r"runs/night +running", output)
+    assert "Epoch 1/400" not in output
+    assert "Epoch 400/400" in output
+    report = json.loads((work.path / "runs" / "night" / "report.json").read_text())
+    assert (report["status"], report["attempts"]) == ("succeeded", 2)
 
 
 def test_a_folder_over_the_limit_is_refused(work, unshared):
@@ -402,3 +455,23 @@ def test_scancel_with_a_user_signal_asks_each_script_once(work):
     say("scancel", "--signal=USR1", say("squeue", "--noheader", "--me", "--format=%i"))
     run.ends()
     assert all(run.log(name).endswith("heard 1\n") for name in ("worker-0", "worker-1"))
+
+
+@needs_slurm
+def test_a_requeued_job_resumes_by_itself(work):
+    job = (
+        "import os, time; print('attempt', n := os.environ['LAUNCH_ATTEMPT']); time.sleep(1000 * (n == '0'))"
+    )
+    command = f"exec {LAUNCH} {work.write('spec.yaml', spec('slurm', 'worker'))} {work.write('job.py', job)}"
+    number = work.start(["sbatch", "--parsable", "--requeue", "-N2", "--wrap", command]).ends().stdout.strip()
+    log = work.path / "runs" / "latest" / "logs" / "worker-1.log"
+    try:
+        wait_for(lambda: log.exists() and "attempt 0" in log.read_text())
+        say("scontrol", "requeue", number)
+        wait_for(lambda: say("squeue", "--noheader", f"--jobs={number}", "--format=%T") == "PENDING")
+        say("scontrol", "update", f"JobId={number}", "StartTime=now")  # Slurm would wait two minutes.
+        wait_for(lambda: not say("squeue", "--noheader", "--me"), 200)
+    finally:
+        say("scancel", number)
+    assert log.read_text() == "attempt 0\nattempt 1\n"
+    assert len(list((work.path / "runs").iterdir())) == 2

@@ -47,6 +47,71 @@ def test_values_arrive_as_typed():
     assert spec.args == ("0x10", "null")
 
 
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [
+        (
+            "cluster: {a: 1}\nstart_timeout: 5m\nhang_timeout: 1h30m",
+            "cluster: {a: 1}\nstart_timeout: 300\nhang_timeout: 5400",
+        ),
+        (
+            "cluster: {a: 1}\ngrace_period: 0s\nstall_notice: 30 sec",
+            "cluster: {a: 1}\ngrace_period: 0\nstall_notice: 30",
+        ),
+        ("cluster:\n  a: node[08-10]", "cluster: {a: [node08, node09, node10]}"),
+        ("cluster:\n  a: [n[1,3]:2222, m]", "cluster: {a: [n1:2222, n3:2222, m]}"),
+        (
+            "cluster:\n  a:\n    - ann@n[1-2]",
+            "cluster: {a: [n1, n2]}\nhosts: {n1: {user: ann}, n2: {user: ann}}",
+        ),
+        ("cluster: {a: 1}\nenvironment: cloud", "cluster: {a: 1}"),
+    ],
+)
+def test_short_forms(short, long):
+    assert parse(short.encode()) == parse(long.encode())
+    assert parse(resolved.to_yaml(parse(short.encode()), {})).hosts == parse(long.encode()).hosts
+
+
+@pytest.mark.parametrize(
+    ("setting", "result"),
+    [
+        ("cluster.worker=4", "cluster: {worker: {tasks: 4, threads: 2}, ps: 1}"),
+        ("cluster.ps.threads=3", "cluster: {worker: {tasks: 2, threads: 2}, ps: {tasks: 1, threads: 3}}"),
+        ("cluster.ps=[a, b]", "cluster: {worker: {tasks: 2, threads: 2}, ps: [a, b]}"),
+        ("cluster.ps=", "cluster: {worker: {tasks: 2, threads: 2}}"),
+        ("env.RATE=0.10", "$\nenv: {RATE: '0.10'}"),
+        ("env.a.b={x: #1=2", "$\nenv: {a.b: '{x: #1=2'}"),
+        ("args=[--fast, 010]", "$\nargs: [--fast, '010']"),
+        ("hang_timeout=2m", "$\nhang_timeout: 120"),
+    ],
+)
+def test_set_means_what_the_file_would(setting, result):
+    source = "cluster: {worker: {tasks: 2, threads: 2}, ps: 1}"
+    assert parse(source.encode(), settings=[setting]) == parse(result.replace("$", source).encode())
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("cluster.worker=0", "at least 1"),
+        ("cluster.wroker=2", "did you mean 'worker'"),
+        ("pin.a=1", "expected one value"),
+    ],
+)
+def test_set_gets_the_specs_checks(setting, words):
+    with pytest.raises(InputError, match=f"^--set .*{words}"):
+        parse(b"cluster: {worker: 2}", settings=[setting])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("cluster: {Worker: 2}", "write 'worker'"), ("cluster: {a: 1}\nenv: {ID: $task_index}", "`task_env`")],
+)
+def test_what_does_less_than_it_seems_to_gets_a_warning(text, words):
+    (warning,) = parse(text.encode()).warnings()
+    assert words in warning
+
+
 def test_a_remote_host_means_ssh():
     assert parse(b"cluster: {a: [node1]}").backend == "ssh"
     assert parse(b"cluster: {a: [127.0.0.1]}").backend == "local"
@@ -81,7 +146,18 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         ("worker: 2", 1, "goes under `cluster:`"),
         ("cluster: {a: [-oProxyCommand]}", 1, "cannot start with '-'"),
         ("cluster: {a: 1}\nbackend: slrum", 2, "did you mean 'slurm'"),
-        ("cluster: {a: 1}\nstart_timeout: 2m", 2, "seconds"),
+        ("cluster: {a: 1}\nstart_timeout: 2 weeks", 2, "such as 90, 30s or 5m"),
+        ("cluster: {a: 1}\nfreeze_timeout: 0", 2, "above 0"),
+        ("cluster:\n  worker: 2\n  restarts: 2", 3, "remove its indentation"),
+        ("cluster:\n  worker: 2\n  backend: slurm", 3, "remove its indentation"),
+        ("cluster:\n  worker: 2\n  threads: 2", 3, "indent it under a job"),
+        ("cluster:\n  worker: 2\n  gpus: 1", 3, "indent it under a job"),
+        ("cluster: {a: 1}\nenvironment: {BATCH: 64}", 2, "under `env`"),
+        ("cluster:\n  a: node[04-01]", 2, "goes upwards"),
+        ("cluster:\n  a: node[1-999999999]", 2, "10,000"),
+        ("cluster:\n  a: [ann@node1, bo@node1]", 2, "one user"),
+        ("node1 slots=4\nnode2 slots=4\n", 1, "host file"),
+        ("apiVersion: kubeflow.org/v1\nkind: TFJob\nspec: {}", 1, "Kubernetes TFJob"),
         ("cluster: {a: 2}\nbackend: attach", 1, "needs each task's host and port"),
         ("data_parallel: true\ncluster: {worker: 2, ps: 1}", 2, "rename or remove this job"),
         ("data_parallel: true\ncluster: {worker: {tasks: 2, run: server}}", 2, "run: script"),
@@ -132,6 +208,14 @@ def test_any_file_is_a_spec_or_a_message(source):
         assert parse(source, "f").cluster
     except InputError as error:
         assert str(error).startswith("f:")
+
+
+@given(st.lists(KEYS | st.just(""), min_size=1, max_size=4), TREES.map(json.dumps) | st.text(max_size=10))
+def test_any_setting_gives_a_spec_or_a_message(path, value):
+    try:
+        assert parse(CLEAN.encode(), "f", [f"{'.'.join(path)}={value}"]).cluster
+    except InputError as error:
+        assert str(error).startswith(("f:", "--set "))
 
 
 @given(

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from launcher.cli.common import PATH
+from launcher.cli.common import PATH, SETTINGS
 
 
 class _Run(click.Command):
@@ -35,7 +35,7 @@ class _Run(click.Command):
     metavar="N",
     help="With no SPEC, train a Keras script on N workers here. With one, change its count of tasks.",
 )
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override a key of the spec.")
+@SETTINGS
 @click.option("--no-python", is_flag=True, help="The job is any command, such as a shell script.")
 @click.option("--out", type=PATH, metavar="DIR", help="The run folder.  [default: runs/<time>-<job>]")
 @click.option("--detach", is_flag=True, help="Return once the job runs, and leave it running.")
