@@ -199,6 +199,7 @@ parser.add_argument("--runs", type=int, default=125, help="of about 2.5 faults e
 parser.add_argument("--at-once", type=int, default=3)
 parser.add_argument("--seed", type=int, default=0, help="of the first run; each next run adds 1")
 args = parser.parse_args()
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, each launcher would ignore it too.
 with scratch(), ThreadPoolExecutor(args.at_once) as pool:
     found = sum(pool.map(run, range(args.seed, args.seed + args.runs)), Counter[str]())
 print(

@@ -11,8 +11,9 @@ _SECRET_NAME = re.compile(
 )
 # These name a part of the data, or where a secret is kept. A comparison of runs needs them.
 _HARMLESS_NAME = re.compile(
-    r"(?<![a-z])((pad|eos|bos|unk|sep|cls|mask|start|end) token|(sort|label|target|input|output|feature|image"
-    r"|text|group|primary|metric|cache) key|(token|key) (id|dim|size|len|length)(?<!key id))$|(file|path|dir)$"
+    r"(?<![a-z])((pad|eos|bos|unk|sep|cls|mask|start|end) token"
+    r"|(sort|label|target|input|output|feature|image|text|group|primary|metric|cache) key"
+    r"|(token|key) (id|dim|size|len|length)(?<!key id))$|(file|path|dir)$"
 )
 _SECRET_FORM = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*)|(?<=Bearer )\S+"
