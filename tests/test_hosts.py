@@ -233,8 +233,8 @@ def test_the_tutorial(work):
     output = work.start(["sh", "-ec", commands], env=env).ends(within=500).stdout
     assert re.search(r"--rate +loss +train p50", output)
     assert re.search(r"runs/night +running", output)
-    assert "Epoch 1/400" not in output
-    assert "Epoch 400/400" in output
+    assert "Epoch 1/200" not in output
+    assert "Epoch 200/200" in output
     report = json.loads((work.path / "runs" / "night" / "report.json").read_text())
     assert (report["status"], report["attempts"]) == ("succeeded", 2)
 
