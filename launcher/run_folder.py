@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -119,7 +120,7 @@ class RunFolder:
 
     def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
         """Whole or not at all."""
-        partial = self.path / f".{name}.{os.getpid()}"
+        partial = self.path / f".{name}.{threading.get_native_id()}"
         try:
             with open(partial, "wb", opener=private) as file:
                 file.writelines([data] if isinstance(data, bytes) else data)

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -8,6 +9,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )
 hypothesis.settings.load_profile("seeded")
+# A shell's `&` and nohup leave these ignored, and every command that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

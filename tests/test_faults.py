@@ -190,7 +190,7 @@ def test_a_killed_launchers_run_can_still_be_read(work):
     wait_for(lambda: len(run.events("steps")) > 2)
     run.process.kill()
     wait_for(lambda: not work.processes(), 5)
-    assert "the launcher was killed" in work.command("report", run.folder).ends().stdout
+    assert "its launcher was killed" in work.command("report", run.folder).ends().stdout
     assert run.report["steps"][0]["count"] > 1
 
 

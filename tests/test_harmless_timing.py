@@ -140,7 +140,8 @@ def test_ctrl_c_ends_a_report_that_takes_long_and_the_run_can_still_be_read(work
         os.mkfifo(f"{os.environ['LAUNCH_RUN_DIR']}/.report.html.{launch.pid}")  # Opening it blocks.
     """
     run = work.launch(ONE, job)
-    wait_for((run.folder / "report.json").exists)
+    wait_for(lambda: run.events("runended") and (run.folder / "report.json").exists())
+    wait_for(lambda: run.report["status"] == "succeeded")
     os.kill(run.process.pid, signal.SIGINT)
     assert "the report was interrupted" in run.ends().stderr
     work.command("report", run.folder).ends()

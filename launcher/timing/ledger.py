@@ -50,9 +50,14 @@ class Ledger:
     def of(cls, stored: Iterable[events.Event | None]) -> "Ledger":
         ledger = cls()
         for event in stored:
-            if event:
-                ledger.add(event)
-            else:
+            try:
+                if event:
+                    ledger.add(event)
+                else:
+                    ledger.damaged_lines += 1
+            except Exception:  # A task's records may make no sense.
+                if not (event and event.task):
+                    raise
                 ledger.damaged_lines += 1
         return ledger
 
