@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from launcher.placement.model import Layout, Node, Probe
+
 FORMAT = 1
 StepKind = Literal["span", "session", "function", "loop"]
 TraceMode = Literal["off", "sample", "all"]
@@ -57,6 +59,7 @@ class RunBegan(Event):
     spec_path: str = ""
     overridden: list[str] = []  # the keys of `--set`
     batch_job: str = ""  # that the launcher ran in
+    placement: str = ""  # as YAML
 
 
 class Queued(Event):
@@ -243,6 +246,21 @@ class Training(Event):
     way: TrainingWay
 
 
+class Placed(Event):
+    """The main step under a placement."""
+
+    layout: Layout
+
+
+class Measured(Event):
+    """A trial of `launch place` has seen enough of this step. No kept run has one."""
+
+    step: str
+    nodes: list[Node] = []
+    chunks: dict[str, int] = {}
+    probe: Probe | None = None
+
+
 class Note(Event):
     """What could not be measured. It is in the report, and not shown during the run."""
 
@@ -281,6 +299,8 @@ AnyEvent = (
     | Profile
     | Training
     | Graph
+    | Placed
+    | Measured
     | Note
     | Notice
     | AttemptEnded

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from launcher import events, program
 from launcher.events import AnyEvent, Message, ProgramKind, TraceMode
+from launcher.placement.model import Placement, Trial
 
 Stream = Literal["stdout", "stderr"]
 # How schedulers ask for a checkpoint. They go to the scripts, and the run goes on.
@@ -88,6 +89,8 @@ class Spawn(Message):
     scratch: str = ""  # a folder for profiles on their way, which the agent names and removes
     script_kind: ProgramKind = "script"
     module_root: str = ""  # where a module is, on a host that would not look there
+    placement: Placement | None = None
+    trial: Trial | None = None
 
     def search_path(self, process: Process) -> list[str]:
         return [*program.search_path(self.cwd, process.env), *filter(None, [self.module_root])]
@@ -286,7 +289,7 @@ _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
 decode = _decoder.decode
 _task_decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(
     (events.Started | events.Joining | events.Training | events.Note | events.Notice)
-    | (events.Steps | events.Trace | events.Profile | events.Graph)
+    | (events.Steps | events.Trace | events.Profile | events.Graph | events.Placed | events.Measured)
     | (Window | WindowReady | Post | Serving | Exiting | Lingering | Raised | Refused | OwnConfig | Stacks)
 )
 

@@ -137,6 +137,8 @@ class Agent:
                 if Path(folder).is_relative_to(self._stage.path):
                     Path(folder).mkdir(0o700, parents=True, exist_ok=True)
             self._stage.seal()
+        if order.trial and any(process.args is not None for process in order.processes):
+            Path(order.run_dir).mkdir(0o700, exist_ok=True)
         if not os.path.isdir(order.cwd):
             raise LaunchError(f"there is no folder {order.cwd}; make it, or change `workdir` in the spec")
         self._tasks.spawn(order)

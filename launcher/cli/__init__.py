@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from launcher import __version__
-from launcher.cli import check, compare, list_runs, logs, report, run, serve, stop
+from launcher.cli import check, compare, list_runs, logs, place, report, run, serve, stop
 from launcher.errors import LaunchError
 
 
@@ -48,6 +48,7 @@ class _Commands(click.Group):
     commands=[
         run.run,
         check.check,
+        place.place,
         serve.serve,
         report.report,
         compare.compare,

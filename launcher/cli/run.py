@@ -4,27 +4,19 @@ from typing import Any
 
 import click
 
-from launcher.cli.common import PATH, SETTINGS
+from launcher.cli.common import PATH, SETTINGS, JobCommand
 
 
-class _Run(click.Command):
+class _Run(JobCommand):
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("launch", "[OPTIONS] SPEC JOB.py [ARGS]...")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Our options may stand on either side of SPEC. From the job's first word on, all is the job's."""
         from launcher.cli import arguments
 
         if args and ctx.parent and isinstance(group := ctx.parent.command, click.Group):
             arguments.refuse_mistyped(args[0], [name for name in group.commands if name != self.name])
-        with_values = {
-            name
-            for each in self.params
-            if isinstance(each, click.Option) and not each.is_flag
-            for name in each.opts
-        }
-        options, words = arguments.split(args, with_values)
-        return super().parse_args(ctx, [*options, "--", *words])
+        return super().parse_args(ctx, args)
 
 
 @click.command(cls=_Run, hidden=True)
@@ -38,6 +30,9 @@ class _Run(click.Command):
 @SETTINGS
 @click.option("--no-python", is_flag=True, help="The job is any command, such as a shell script.")
 @click.option("--out", type=PATH, metavar="DIR", help="The run folder.  [default: runs/<time>-<job>]")
+@click.option(
+    "--placement", type=PATH, metavar="FILE", help="Put the model's parts on the tasks that FILE names."
+)
 @click.option("--detach", is_flag=True, help="Return once the job runs, and leave it running.")
 @click.option("--resume", type=PATH, metavar="RUN_DIR", help="Repeat a run's command, as a further attempt.")
 @click.option(
@@ -54,6 +49,7 @@ def run(
     settings: tuple[str, ...],
     no_python: bool,
     resume: Path | None,
+    placement: Path | None,
     **options: Any,
 ) -> None:
     """Run JOB.py on the cluster that SPEC describes."""
@@ -62,5 +58,5 @@ def run(
 
     given = {name: value for name, value in options.items() if value is not None}
     if resume and not words:
-        sys.exit(starting.repeat(resume, workers, settings, given))
-    sys.exit(starting.start(arguments.request(words, workers, settings, no_python, given), resume))
+        sys.exit(starting.repeat(resume, workers, settings, given, placement))
+    sys.exit(starting.start(arguments.request(words, workers, settings, no_python, given), resume, placement))

@@ -15,6 +15,7 @@ from launcher import backends
 from launcher.errors import InputError
 from launcher.events import RunBegan
 from launcher.manage import lock
+from launcher.placement import file
 from launcher.run_folder import RunFolder
 from launcher.spec import Spec, load, parse, resolved
 from launcher.spec.secrets import REDACTED, Redactor
@@ -42,10 +43,17 @@ def request_of(folder: RunFolder, began: RunBegan, settings: Sequence[str]) -> t
     warning = _changes(began, data, original, settings)
     _restore(data, began, original, [each.partition("=")[0] for each in settings], folder)
     spec = parse(yaml.safe_dump(data).encode(), f"the spec of {folder.path}", settings)
+    placement = (
+        file.parse(began.placement.encode(), f"the placement of {folder.path}", spec)
+        if began.placement
+        else None
+    )
     words = _arguments(began, folder)
     name, *arguments = words[1:] if began.program == "module" else words
     keys = [*began.overridden, *(each.partition("=")[0] for each in settings)]
-    return Request(spec, name, arguments, began.program, began.spec_path, keys, trace=began.trace), warning
+    return Request(
+        spec, name, arguments, began.program, began.spec_path, keys, trace=began.trace, placement=placement
+    ), warning
 
 
 def requeued(request: Request) -> RunFolder | None:

@@ -9,20 +9,25 @@ from typing import Any
 from launcher.errors import InputError
 from launcher.manage import checks, detaching, resuming
 from launcher.manage.lock import Lock
+from launcher.placement import file
 from launcher.run_folder import RunFolder
 from launcher.spec import overrides, parse
 from launcher.supervisor.request import Request
 from launcher.supervisor.run import run_as_command
 
 
-def start(request: Request, resume: Path | None) -> int:
+def start(request: Request, resume: Path | None, placement: Path | None) -> int:
+    request = _with_placement(request, placement)
     checks.check(request)
     folder = _earlier(resume, request.out) if resume else resuming.requeued(request)
     folder = folder or RunFolder.create(request.out, request.title)
     return _run(request, folder, Lock(folder), [])
 
 
-def repeat(path: Path, workers: int | None, settings: Sequence[str], options: dict[str, Any]) -> int:
+def repeat(
+    path: Path, workers: int | None, settings: Sequence[str], options: dict[str, Any], placement: Path | None
+) -> int:
+    placement = placement and placement.absolute()
     folder = _earlier(path, options.get("out"))
     began, whole_path = resuming.last_command(folder), folder.path.resolve()
     lock = Lock(folder)
@@ -40,8 +45,15 @@ def repeat(path: Path, workers: int | None, settings: Sequence[str], options: di
     if workers:
         settings = [*settings, overrides.count(parse(began.spec.encode()), workers)]
     request, warning = resuming.request_of(folder, began, settings)
+    request = _with_placement(request, placement)
     checks.check(request)
     return _run(replace(request, **options), folder, lock, [warning] if warning else [])
+
+
+def _with_placement(request: Request, path: Path | None) -> Request:
+    if path and request.program == "command":
+        raise InputError("a placement is applied inside Python: leave --no-python out")
+    return replace(request, placement=file.load(path, request.spec)) if path else request
 
 
 def _earlier(path: Path, out: Path | None) -> RunFolder:

@@ -10,7 +10,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from launcher import text
-from launcher.reports import history
+from launcher.reports import drawing, history
 from launcher.run_folder import RunFolder
 from launcher.timing.breakdown import Breakdown, grouped
 from launcher.timing.critical_path import critical_path
@@ -69,7 +69,13 @@ def render(
     logs = _logs(report, folder) if folder else {}
     changes = [history.changes(report, attempt) for attempt in report.attempt_log]
     page = _template.render(
-        report=report, changes=changes, data=data, title=report.title, logs=logs, parts=PARTS
+        report=report,
+        changes=changes,
+        data=data,
+        title=report.title,
+        logs=logs,
+        drawing=report.placement and drawing.of(report.placement),
+        parts=PARTS,
     )
     return page.encode(errors="backslashreplace")
 

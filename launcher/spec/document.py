@@ -21,16 +21,18 @@ Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 
 class Document:
-    def __init__(self, source: bytes, name: str) -> None:
-        self.name = name
+    def __init__(
+        self, source: bytes, name: str, what: str = "spec", example: str = "cluster: {local: 4}"
+    ) -> None:
+        self.name, self._what = name, what
         self._uses: Counter[int] = Counter()
         self._labels: dict[yaml.Node, str] = {}  # of those that are not from the file
         self._weights: dict[int, tuple[int, int]] = {}
         if len(source) > MAX_BYTES:
-            raise InputError(f"{name}: a spec may have at most 1 MB. Is this the right file?")
+            raise InputError(f"{name}: a {what} may have at most 1 MB. Is this the right file?")
         root = self._compose(source)
         if root is None:
-            raise InputError(f"{name}:1: the spec is empty. The smallest one is `cluster: {{local: 4}}`.")
+            raise InputError(f"{name}:1: the {what} is empty. The smallest one is `{example}`.")
         self.root = root
         self._weigh(root, 0)
 
@@ -81,7 +83,8 @@ class Document:
                 if depth > MAX_DEPTH or count > MAX_VALUES:
                     line = event.start_mark.line + 1 if event.start_mark else 1
                     raise InputError(
-                        f"{self.name}:{line}: a spec may nest {MAX_DEPTH} deep and hold {MAX_VALUES:,} values"
+                        f"{self.name}:{line}: a {self._what} may nest {MAX_DEPTH} deep "
+                        f"and hold {MAX_VALUES:,} values"
                     )
             root: yaml.Node | None = yaml.compose(source, yaml.CSafeLoader)
             return root
@@ -93,7 +96,7 @@ class Document:
             raise InputError(f"{self.name}:{_explain(error, source)}") from None
         except yaml.reader.ReaderError as error:
             line = source.count(b"\n", 0, error.position) + 1
-            raise InputError(f"{self.name}:{line}: this is not UTF-8 text; save the spec as UTF-8") from None
+            raise InputError(f"{self.name}:{line}: this is not UTF-8 text; save it as UTF-8") from None
 
     def _weigh(self, node: yaml.Node, depth: int) -> tuple[int, int]:
         """Values and characters with aliases expanded, counted without expanding them."""
@@ -136,7 +139,7 @@ def _explain(error: yaml.MarkedYAMLError, source: bytes) -> str:
     if "nesting depth" in problem:
         return f"{number}: a spec may nest {MAX_DEPTH} deep"
     if "single document" in context:
-        return f"{number}: a spec is one YAML document; remove this `---` or what follows it"
+        return f"{number}: it must be one YAML document; remove this `---` or what follows it"
     if "undefined alias" in problem:
         return f"{number}: this *alias has no &anchor above it; if the * is text, put the value in quotes"
     if error.context_mark and error.context_mark.line + 1 != number:

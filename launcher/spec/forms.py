@@ -1,4 +1,4 @@
-"""Short forms that people type: durations, ranges of hosts, and a user's name before a host."""
+"""Short forms that people type: durations, sizes, ranges of hosts, and a user's name before a host."""
 
 import itertools
 import re
@@ -7,6 +7,8 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60,
 _UNIT_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
 _AMOUNT = rf"([0-9]{{1,9}}(?:\.[0-9]+)?) ?({'|'.join(sorted(_UNIT_SECONDS, key=len, reverse=True))})s? ?"
 DURATION = rf"^(?:{_AMOUNT})+$"
+SIZE = r"^([0-9]{1,9}(?:\.[0-9]+)?) ?([kKmMgGtT])([iI]?)[bB]?$"
+LEAST_BYTES = 1_000_000  # A smaller number was surely meant to have a unit.
 USER = r"\w[\w.@\\-]*\$?"
 RANGE = r"\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\]"
 
@@ -16,6 +18,13 @@ def seconds(text: str) -> float | None:
     if not re.fullmatch(DURATION, text):
         return None
     return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
+
+
+def size(text: str) -> float | None:
+    """Of `4GB`, `512M` or `2Gi`."""
+    if not (found := re.fullmatch(SIZE, text)):
+        return None
+    return float(found[1]) * float(1024 if found[3] else 1000) ** ("kmgt".index(found[2].lower()) + 1)
 
 
 def expand(text: str, most: int) -> list[str]:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from launcher.spec.address import LOCALHOST, Address
-from launcher.spec.forms import DURATION
+from launcher.spec.forms import DURATION, LEAST_BYTES, SIZE
 
 MAX_TASKS = 10_000
 JOB_NAME = r"^[A-Za-z][A-Za-z0-9_]*$"
@@ -19,6 +19,7 @@ SCRIPT_JOBS = (*CHIEF_JOBS, "worker", *BACKGROUND_JOBS)
 TF_CONFIG_KEYS = ("task", "environment", "rpc_layer")
 
 Count = Annotated[int, Meta(ge=1, le=MAX_TASKS)]
+Bytes = Annotated[int, Meta(ge=LEAST_BYTES, le=10**15)]
 Seconds = Annotated[float, Meta(gt=0, le=10_000_000)]
 Env = Annotated[dict[str, str], Meta(description="Environment variables; values arrive as typed")]
 TaskEnv = Annotated[
@@ -48,6 +49,9 @@ class Job(_Section, frozen=True):
     env: Env = {}
     args: Args = ()
     task_env: TaskEnv = {}
+    memory: Annotated[Bytes | None, Meta(description="For each task, such as 4GB: a limit for placement")] = (
+        None
+    )
     replace: Annotated[bool, Meta(description="A lost task comes back alone; it counts as a restart")] = False
     min_tasks: Annotated[
         Count | None, Meta(description="A restart may go on with this many, if hosts stay away")
@@ -162,6 +166,7 @@ def json_schema() -> dict[str, Any]:
         number = spec["properties"][key]
         spec["properties"][key] = {name: number.pop(name) for name in ("description", "default")}
         spec["properties"][key]["anyOf"] = [number, {"type": "string", "pattern": DURATION}]
+    job["memory"]["anyOf"].append({"type": "string", "pattern": SIZE})
     job["tasks"]["anyOf"].append({"type": "string"})
     cluster = spec["properties"]["cluster"]
     cluster["additionalProperties"] = {"anyOf": [*job["tasks"]["anyOf"], cluster["additionalProperties"]]}

@@ -129,6 +129,10 @@ class _Reader:
                 if word in _BOOLEANS:
                     return _BOOLEANS[word]
                 expected = "true or false"
+            case types.IntType(ge=forms.LEAST_BYTES, le=int(most)):
+                if forms.LEAST_BYTES <= (number := forms.size(word) or number) <= most:
+                    return round(number)
+                expected = "a size of 1MB or more, with its unit, such as 512MB or 4GB"
             case types.IntType(ge=int(least), le=int(most)):
                 if number.is_integer() and least <= number <= most:
                     return int(number)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
@@ -70,8 +70,23 @@ class Links:
         """To this very agent, and to none that follows it."""
         return self._links[host].outbox.send
 
+    @contextlib.contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        """While no loop runs, since an agent ends when it hears nothing."""
+        is_over = threading.Event()
+
+        def keep_pinging() -> None:
+            while not is_over.wait(0.5):
+                self.ping()
+
+        threading.Thread(target=keep_pinging, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
     def ping(self) -> None:
-        for link in self._links.values():
+        for link in list(self._links.values()):
             link.outbox.send(protocol.Ping())
 
     def silent_s(self) -> dict[str, float]:

@@ -33,17 +33,17 @@ class Loop:
         self._is_flushing = False
         self._ticked = self._pinged = time.monotonic()
         self._suspended_s = 0.0
+        links.forgive_silence()
 
-    def run(self, on_running: Callable[[], None]) -> orders.Outcome:
+    def run(self, on_running: Callable[[], None], first: Message | None = None) -> orders.Outcome:
         try:
-            self._decide(orders.Tick())
+            self._decide(first or orders.Tick())
             while (phase := self._policy.phase) is not Phase.ENDED:
                 self._turn(_TICK_S if phase is Phase.RUNNING else _BUSY_TICK_S)
                 if phase < Phase.RUNNING <= self._policy.phase < Phase.BLAMING:
                     on_running()
         finally:
             self._finish_outputs()
-            self._links.close()
         return self._policy.outcome
 
     def _turn(self, tick_s: float) -> None:

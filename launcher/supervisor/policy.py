@@ -53,8 +53,9 @@ class Phase(enum.IntEnum):
 
 
 class Policy:
-    def __init__(self, cluster: ClusterState) -> None:
-        self.cluster, self._spec = cluster, cluster.spec
+    def __init__(self, cluster: ClusterState, keeps_hosts: bool = False) -> None:
+        """With `keeps_hosts`, another policy takes them over afterwards."""
+        self.cluster, self._spec, self._keeps_hosts = cluster, cluster.spec, keeps_hosts
         self.phase = Phase.BACKING_OFF  # for no time, before the first attempt
         self.outcome = orders.Outcome()
         self._has_script = any(task.run == "script" for task in cluster.planned)
@@ -183,7 +184,8 @@ class Policy:
             self._watchdog.saw_progress()
             cluster.record(PhaseEnded("servers"))
             count = plural(len(cluster.where(lambda task: task.plan.job)), "task")
-            cluster.say(f"{count} ready in {cluster.now - self._began:.1f} s", is_warning=False)
+            if not self._keeps_hosts:
+                cluster.say(f"{count} ready in {cluster.now - self._began:.1f} s", is_warning=False)
             for task in cluster.where(lambda task: task.state is State.READY):
                 cluster.go(task)
         return phase
@@ -346,6 +348,8 @@ class Policy:
         cluster.record(PhaseEnded("stop"))
         cluster.record(AttemptEnded(failure))
         self.outcome = orders.Outcome(cause.exit_code if cause else 0, failure)
+        if self._keeps_hosts:
+            return Phase.ENDED
         return Phase.BACKING_OFF if cause and self._may_restart(cause) else Phase.FINISHING
 
     def _may_restart(self, cause: Fault) -> bool:

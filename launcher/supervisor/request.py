@@ -8,6 +8,8 @@ from pathlib import Path
 import launcher
 from launcher import backends
 from launcher.events import FORMAT, ProgramKind, RunBegan, TraceMode
+from launcher.placement import file
+from launcher.placement.model import Placement
 from launcher.spec import Spec, resolved
 from launcher.spec.secrets import Redactor
 from launcher.text import encodable
@@ -26,6 +28,7 @@ class Request:
     quiet: bool = False
     verbose: bool = False
     detach: bool = False
+    placement: Placement | None = None
 
     @property
     def title(self) -> str:
@@ -46,5 +49,6 @@ class Request:
             spec=resolved.to_yaml(self.spec, {}, redactor).decode(),
             spec_path=encodable(self.spec_path),
             overridden=list(map(encodable, self.overridden)),
+            placement="" if self.placement is None else file.to_text(self.placement),
             batch_job=backends.batch_job(),
         )

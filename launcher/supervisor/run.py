@@ -33,6 +33,7 @@ _OPEN_PORTS = (
     "warning: this cluster spans hosts, so its ports are open to its network, and TensorFlow runs "
     "whatever anybody sends to them. Use a network that you trust."
 )
+Play = Callable[..., Outcome]  # a policy, to its end
 
 
 def run_as_command(request: Request, folder: RunFolder, warnings: Sequence[str]) -> int:
@@ -42,6 +43,8 @@ def run_as_command(request: Request, folder: RunFolder, warnings: Sequence[str])
 
 
 class Run:
+    is_reported = True
+
     def __init__(self, request: Request, folder: RunFolder) -> None:
         self._request, self._began = request, time.time()
         self._console = Console(request.quiet, request.verbose, shows_tasks=not request.detach)
@@ -70,7 +73,7 @@ class Run:
         if renamed := journal.folder.renamed:
             ours = [journal.folder.file(name).name for name in renamed]
             self._console.warn(f"{journal.folder.path} has its own {listing(renamed)}; ours: {listing(ours)}")
-        if request.script:
+        if request.script and self.is_reported:
             threading.Thread(target=journal.keep_report_current, daemon=True).start()
         threading.Thread(target=self._look_for_stop, daemon=True).start()
         try:
@@ -111,14 +114,24 @@ class Run:
         if set(cluster.hosts) != {LOCALHOST}:
             self._console.warn(_OPEN_PORTS)
             self.signals.on_suspend = _SUSPENDED.format(spec.freeze_timeout)
-        count = plural(sum(bool(task.job) for task in planned), "task")
-        verb = "resuming with" if self._earlier_lives else "starting"
-        self._console.say(f"{verb} {count}; the run folder is {journal.folder.path}")
         spawner = Spawner(self._request, cluster, links, journal, self._run_id)
-        loop = Loop(Policy(cluster), self._inbox, links, spawner, journal)
-        outcome = loop.run(lambda: on_ready(spawner.cluster_spec()))
+
+        def play(policy: Policy, first: Message | None = None) -> Outcome:
+            loop = Loop(policy, self._inbox, links, spawner, journal)
+            return loop.run(lambda: on_ready(spawner.cluster_spec()), first)
+
+        try:
+            outcome = self._conduct(cluster, links, spawner, play)
+        finally:
+            links.close()
         spawner.staging.tell_what_stays()
         return outcome
+
+    def _conduct(self, cluster: ClusterState, links: Links, spawner: Spawner, play: Play) -> Outcome:
+        count = plural(sum(bool(task.job) for task in cluster.planned), "task")
+        verb = "resuming with" if self._earlier_lives else "starting"
+        self._console.say(f"{verb} {count}; the run folder is {self._journal.folder.path}")
+        return play(Policy(cluster))
 
     def _keep_waiting(self, status: str) -> bool:
         if status:

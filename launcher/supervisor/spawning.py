@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from launcher import plan, protocol
+from launcher.placement.model import Trial
 from launcher.spec import Address, resolved
 from launcher.spec.address import LOCALHOST
 from launcher.staging.workdirs import Staging
@@ -18,6 +19,8 @@ class Spawner:
     ) -> None:
         self._request, self._cluster, self._links, self._journal = request, cluster, links, journal
         self._run_id = run_id
+        self.placement = request.placement
+        self.trial: Trial | None = None
         self._seed = int(run_id[-6:], 16)  # One for all attempts, so that they split data alike.
         self.staging = Staging(
             request.program,
@@ -37,6 +40,7 @@ class Spawner:
 
     def order(self, name: str, tasks: Sequence[str]) -> protocol.Spawn:
         request, spec, host = self._request, self._request.spec, self._cluster.hosts[name]
+        trial = self.trial
         assert host.hello and host.reserved
         planned, addresses, life = self._planned(), self._addresses(), self._cluster.tasks[tasks[0]].life
         here = plan.processes(
@@ -60,18 +64,20 @@ class Spawner:
             self.cluster_spec(),
             workdir.script,
             workdir.cwd,
-            workdir.run_dir,
-            request.trace,
+            f"{workdir.run_dir}/trial-{trial.number}" if trial else workdir.run_dir,
+            "off" if trial and not trial.measures else request.trace,
             spec.freeze_timeout,
             closed=is_local and not spec.expose and all(each.is_loopback for each in addresses.values()),
             staged=workdir.staged,
-            may_recur=bool(spec.restarts),
+            may_recur=bool(spec.restarts or trial),
             outlast_sigterm=self._cluster.backend.signals_every_process,
             terminals=self._journal.console.terminals(),
             stdin_fd=self._links.stdin_fd if name == LOCALHOST else None,
             shared_seed=self._seed if spec.data_parallel else None,
             gradient_type=spec.gradient_type,
             script_kind=request.program,
+            placement=self.placement,
+            trial=trial,
             module_root=workdir.module_root,
         )
 

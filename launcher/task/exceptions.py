@@ -75,7 +75,10 @@ def _is_from_peer(error: BaseException, text: str) -> bool:
     return type(error).__module__.startswith("tensorflow") and is_known
 
 
-def _hide_our_frames(error: BaseException) -> None:
+def _hide_our_frames(error: BaseException, depth: int = 10) -> None:
+    for earlier in [error.__cause__ or error.__context__] if depth else ():
+        if earlier:
+            _hide_our_frames(earlier, depth - 1)
     kept = None
     entries = []
     entry = error.__traceback__

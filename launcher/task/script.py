@@ -34,6 +34,12 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     profiler = Profiler(channel, orders.spawn.scratch, tracing != "all")
     windows = Windows(channel, profiler, tracing, process.lead)
     recorder = recording.active = recording.Recorder(channel, windows)
+    timer = SessionTimer(channel, recorder, tracing)
+    placing = None
+    if orders.spawn.placement is not None:
+        from launcher.task.placing import Placing
+
+        placing = Placing(orders.spawn, channel, recorder, timer)
     own_servers: list[Any] = []
     membership = Membership(channel, orders.spawn.shared_seed, orders.spawn.gradient_type)
     ended_well = is_awaited = False
@@ -78,7 +84,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     def with_tensorflow() -> None:
         servers.install(channel, lock, own_servers)
         optional: dict[str, Callable[[], None]] = {
-            "Session steps are not timed": SessionTimer(channel, recorder, tracing).install,
+            "Session steps are not timed": timer.install,
             "tf.function steps are not timed": lambda: functions.install(recorder),
             "ClusterCoordinator steps are not timed": lambda: scheduled.install(recorder),
             "waiting for input is not timed": lambda: inputs.install(recorder),
@@ -98,6 +104,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             membership.install()
         for loss, hook in optional.items():
             hooks.install_optional(channel, loss, hook)
+        if placing:
+            placing.install()
         windows.allow(membership.role.has_peers)
         go.wait()
 
@@ -112,6 +120,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
         ended_well = not stop.code
         raise
     finally:
+        if ended_well and placing:
+            placing.watch.finish()
         if ended_well and membership.group:  # So that no op is under way while the profiler stops.
             channel.safely(windows.finish)
         is_awaited = ended_well and membership.begin_leaving()

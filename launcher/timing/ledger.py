@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from launcher import events
+from launcher.placement.model import Layout
 from launcher.text import short_name
 from launcher.timing.metrics import MetricBook
 from launcher.timing.model import AttemptRow, Phase, Replacement
@@ -36,6 +37,7 @@ class Ledger:
         self.damaged_lines = 0
         self._leads = 0  # Each numbers its windows and graphs from 1.
         self.joined = False
+        self.layout: Layout | None = None
         self.attempts: list[AttemptRow] = []
         self.tasks: dict[str, TaskAccount] = {}
         self.steps = StepBook()
@@ -105,6 +107,8 @@ class Ledger:
                 attempt.phases.append(Phase(event.name, max(0.0, round(elapsed_s - before_s, 3))))
             case events.Training():
                 self.training.add(event)
+            case events.Placed():
+                self.layout = event.layout
             case events.Joining():
                 self.joined = True
             case events.Clock():

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from msgspec import Struct
 
 from launcher.events import Failure, Status, StepKind
+from launcher.placement.model import Layout
 
 Points = list[tuple[float, float | None]]
 
@@ -197,6 +198,7 @@ class Report(Struct, kw_only=True):
     scopes: list[ScopeRow] = []
     transfers: list[TransferRow] = []
     critical_path: list[PathRow] = []
+    placement: Layout | None = None
     clocks: list[ClockRow]
     charts: Charts
 

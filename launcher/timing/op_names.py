@@ -29,7 +29,7 @@ def scopes(name: str) -> tuple[str, ...]:
     """Those that a user may have chosen, the outermost first. Ops' own scopes have capitals."""
     for form in (name, as_built(name)):
         found = []
-        for part in _forward(form).split("/")[:-1]:
+        for part in forward_name(form).split("/")[:-1]:
             if not part[:1].islower() or unnumbered(part) in ("while", "cond") or part.endswith("_grad"):
                 break
             found.append(part)
@@ -40,12 +40,12 @@ def scopes(name: str) -> tuple[str, ...]:
 
 def kin(name: str) -> Iterator[str]:
     """Names under which the graph may know an op, or the forward op that it belongs to; the nearest first."""
-    for form in dict.fromkeys((name, as_built(name), _forward(as_built(name)), _forward(name))):
+    for form in dict.fromkeys((name, as_built(name), forward_name(as_built(name)), forward_name(name))):
         while form:
             yield form.removesuffix("_grad")
             form = form.rpartition("/")[0]
 
 
-def _forward(name: str) -> str:
+def forward_name(name: str) -> str:
     first = re.search(r"(?:^|/)(?:gradients(?:_\d+)?|gradient_tape)/", name)
     return name[first.end() :] if first else name

@@ -20,8 +20,9 @@ _COMMAND = (
 )
 
 _NO_WORK = (
-    "no server did any work: the job ran in its own process. Open a Session on $LAUNCH_TARGET or call "
-    "tf.config.experimental_connect_to_cluster, and place ops with tf.device('/job:NAME/task:N')."
+    "no server did any work: the job ran in its own process. Let `launch place SPEC JOB.py` spread it. "
+    "Or open a Session on $LAUNCH_TARGET or call tf.config.experimental_connect_to_cluster, and place ops "
+    "with tf.device('/job:NAME/task:N')."
 )
 
 
@@ -52,6 +53,7 @@ def summarise(ledger: Ledger, is_live: bool = False) -> tuple[Report, list[Break
             ClockRow(host, round(clock.offset_s * 1000, 3), round(clock.error_s * 1000, 3))
             for host, clock in ledger.clocks.items()
         ],
+        placement=ledger.layout,
         charts=_charts(ledger),
     )
     if ledger.damaged_lines and not is_live:  # A live run may be in the middle of a line.

@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from launcher.spec.address import Address
@@ -36,12 +36,17 @@ def install(channel: Channel, on_joined: Callable[[], None]) -> None:
 
 def _make_client_reachable(server: Any) -> None:
     """connect_to_cluster lists its caller as `localhost`, which tasks on other hosts would dial in vain."""
+    peers = [text for job in server.cluster.job for text in job.tasks.values()]
+    for own in (job.tasks for job in server.cluster.job if job.name == server.job_name == "localhost"):
+        own[server.task_index] = as_seen_by(peers, own[server.task_index])
+
+
+def as_seen_by(peers: Iterable[str], own: str) -> str:
     with contextlib.suppress(OSError, ValueError, StopIteration):
-        own = next(job.tasks for job in server.cluster.job if job.name == server.job_name == "localhost")
-        peers = (Address.parse(text) for job in server.cluster.job for text in job.tasks.values())
-        peer = next(address for address in peers if not address.is_loopback)
+        peer = next(address for address in map(Address.parse, peers) if not address.is_loopback)
         family, kind, _, _, destination = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:
             route.connect(destination)  # Sends nothing; the kernel only picks our address for that peer.
-            if (address := Address.parse(own[server.task_index])).is_loopback:
-                own[server.task_index] = str(Address(route.getsockname()[0], address.port))
+            if (address := Address.parse(own)).is_loopback:
+                return str(Address(route.getsockname()[0], address.port))
+    return own

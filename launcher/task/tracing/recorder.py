@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 
 from launcher.events import Calls, CallState, Gap, Steps
 from launcher.task.channel import Channel
@@ -22,6 +23,7 @@ class Recorder:
     def __init__(self, channel: Channel, windows: Windows) -> None:
         self.windows, self.names, self.note = windows, Names(channel.note), channel.note
         self._channel = channel
+        self.on_call: Callable[[Timed], None] | None = None
         self._calls: deque[tuple[Timed, Timed | None]] = deque()
         self._late_items: deque[tuple[Step, float]] = deque()
         self._metrics: dict[str, deque[Point]] = {}

@@ -85,6 +85,10 @@ class SessionTimer:
 
             return timed
 
+    def stop(self) -> None:
+        """Tracing, but not timing."""
+        self._ops_left, self._mode = 0, "off"
+
     def _step(self, session: Any, fetches: Any) -> Step:
         names, book = tuple(map(_name, _leaves(fetches))), self._recorder.names
         if step := book.known("session", key := (id(session.graph), names)):
@@ -135,7 +139,7 @@ class SessionTimer:
         if not plan.weight:
             with pace.tracing():
                 began, step.is_too_costly = time.monotonic(), True  # If the graph cannot be read.
-                plan.weight, step.is_too_costly = cost.of_fetches(_ops(graph, fetches)), False
+                plan.weight, step.is_too_costly = cost.of_fetches(fetched_ops(graph, fetches)), False
                 self._allowance.spend(time.monotonic() - began)
         last_ns = step.last_ns
         if plan.weight.is_open_ended:  # How often a loop runs may depend on what is fed.
@@ -153,7 +157,7 @@ class SessionTimer:
         trace = step_stats.to_trace(stats, interval, self._channel.task)
         if not plan.graph and not timed.is_warming:
             plan.graph = graphs.next_number()
-            ops = list(cost.needed(_ops(graph, fetches)))
+            ops = list(cost.needed(fetched_ops(graph, fetches)))
             self._channel.send(
                 graphs.of_session(plan.graph, ops, trace, self._channel.task, timed.step.source)
             )
@@ -183,7 +187,7 @@ def _name(fetch: Any) -> str:
     return name if isinstance(name, str) else type(fetch).__name__
 
 
-def _ops(graph: Any, fetches: Any) -> Iterator[Any]:
+def fetched_ops(graph: Any, fetches: Any) -> Iterator[Any]:
     for fetch in _leaves(fetches):
         try:
             element = graph.as_graph_element(

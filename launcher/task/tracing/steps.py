@@ -77,6 +77,8 @@ class Timed:
             pace.call, pace.ended = None, self
         if self.window:
             self.recorder.windows.step_ended(self)
+        if self.recorder.on_call:
+            self.recorder.on_call(self)
 
     def abandon(self) -> None:
         """It was no step after all: the data had run out."""

@@ -115,6 +115,11 @@ class Windows:
             if timed.window == self._open:
                 self._under_way.pop(timed, None)
 
+    def stop(self) -> None:
+        with self._lock:
+            self._close()
+            self._ops_left = 0
+
     def finish(self) -> None:
         with self._lock:  # Another thread may be closing it.
             self._close()

@@ -9,6 +9,7 @@ from launcher.timing.model import Finding, OpRow, Report
 
 _LARGE_BYTES = 1_000_000
 _SMALL_STEP_MS = 20
+_PLACE = "`launch place SPEC JOB.py`"
 
 
 def find(report: Report, account: Account, traced: Mapping[str, Breakdown], main: Breakdown) -> list[Finding]:
@@ -38,7 +39,7 @@ def _one_task(report: Report, traced: Mapping[str, Breakdown], main: Breakdown) 
             f"All ops ran on {min(working)}",
             f"In {plural(main.calls, 'traced call')} of {shorten(main.step)}, none ran on "
             f"{listing(list(map(short_name, unused)), 4)}.",
-            f"Place work with `tf.device('{unused[0]}')`, or use fewer tasks.",
+            f"Let {_PLACE} spread it, place work with `tf.device('{unused[0]}')`, or use fewer tasks.",
             _call_site(main),
         )
 
@@ -72,7 +73,7 @@ def _work_on_coordinator(report: Report, main: Breakdown) -> Iterator[Finding]:
         "work_on_coordinator",
         f"The layers run on servers, but {owner} has their {' and '.join(', '.join(parts).rsplit(', ', 1))}",
         f"It {holds}computes for {share:.0%} of the step; {size(moved)} go to and from it every step.",
-        f"To move them: {'; '.join(cures[part] for part in parts)}.",
+        f"{_PLACE} or `--placement` moves them. By hand: {'; '.join(cures[part] for part in parts)}.",
         _call_site(main),
     )
 
@@ -96,6 +97,10 @@ def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]
             "Do more for each exchange: use a larger batch. Fewer workers may be faster.",
             _call_site(main),
         )
+
+
+def _by_placing(main: Breakdown) -> str:
+    return f", as {_PLACE} can" if main.typical.owner == "coordinator" else ""
 
 
 def _call_site(main: Breakdown) -> str | None:
@@ -132,7 +137,7 @@ def _busy_task(main: Breakdown) -> Iterator[Finding]:
             f"{ranked[0]} computes for {first:.0%} of the step while the others wait",
             f"The next busiest, {short_name(ranked[1])}, computes for {second:.0%}. Its largest op is "
             f"{_described(op)}, at {duration(op.ms_per_step)} a step.",
-            "Move some of its work to other tasks, or give it more `threads`.",
+            f"Move some of its work to other tasks{_by_placing(main)}, or give it more `threads`.",
             op.source or _call_site(main),
         )
 
@@ -149,7 +154,7 @@ def _large_transfers(main: Breakdown) -> Iterator[Finding]:
                 f"{shorten(row.largest)}, of {size(row.largest_bytes or 0)}.",
                 "Use a larger batch for each all-reduce."
                 if row.largest in rings
-                else "Put the op that uses it on the task that has it, or reduce it before it is sent.",
+                else f"Put the op that uses it on the task that has it{_by_placing(main)}, or reduce it before it is sent.",
                 main.layers.source(row.largest) or _call_site(main),
             )
 

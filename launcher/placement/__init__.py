@@ -1,0 +1,1 @@
+"""Finding where each part of a model should run. It needs no TensorFlow; task/placing/ applies it."""

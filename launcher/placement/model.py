@@ -1,0 +1,80 @@
+"""A placement, and a step's graph as the launcher and the tasks both see it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+REST = "*"  # the name of all that has no other
+HOME = "coordinator"
+
+
+class Placement(Struct, frozen=True, omit_defaults=True):
+    """With no `tasks`, the script runs as it is."""
+
+    tasks: dict[str, str] = {}  # by name
+    chunks: dict[str, int] = {}  # by the name of a recurrent stack
+
+
+class Trial(Struct, omit_defaults=True):
+    """A start of the script that ends after a few steps."""
+
+    number: int
+    measures: bool = False  # its first steps op by op, and then the cluster
+    spread: dict[str, float] = {}  # Variables are dealt out over these tasks, in these proportions.
+
+
+# home: it needs the script's process. constant: TensorFlow folds it before the step runs.
+Role = Literal["forward", "gradient", "variable", "home", "constant"]
+
+
+class Node(Struct, array_like=True):
+    """An op. Other nodes are given by their places in the list, where inputs come first."""
+
+    name: str
+    type: str
+    role: Role
+    path: (
+        str  # its scopes as the user named them; a gradient has its forward op's, and a variable its name too
+    )
+    inputs: list[tuple[int, int]] = []  # a node, and which of its outputs
+    sizes: list[int] = []  # of its outputs; of a variable, its value
+    after: list[int] = []
+    beside: list[int] = []  # those that must be on its device
+    task: str = ""  # if it has one
+    is_fixed: bool = False  # It cannot move any more.
+
+
+class Link(Struct, array_like=True):
+    """What sending a tensor costs, in microseconds."""
+
+    ends: tuple[str, str]
+    hop_us: float  # from a scalar's being ready to its use on the other task
+    busy_us: float  # for each of many scalars at once
+    us_per_mb: float
+
+
+class Probe(Struct):
+    speeds: dict[str, float]  # matrix products a second
+    links: list[Link]  # one for each pair of hosts
+    call_us: float  # of a step with no work
+
+
+class Group(Struct):
+    name: str
+    task: str
+    parameter_bytes: int
+
+
+class Edge(Struct):
+    """Between two groups, given by their places in the list."""
+
+    source: int
+    destination: int
+    bytes_per_step: int  # in both directions
+
+
+class Layout(Struct):
+    step: str
+    groups: list[Group]
+    edges: list[Edge]
+    is_exact: bool  # or some sizes were worked out from the batch's rows

@@ -1,0 +1,58 @@
+"""Applying a placement to a script that knows nothing of it. placement/ has the rules."""
+
+import functools
+import sys
+
+from launcher.protocol import Spawn
+from launcher.task import hooks, imports
+from launcher.task.channel import Channel
+from launcher.task.placing import connecting, functions, saving, scopes, sessions, stacks
+from launcher.task.placing.placer import Placer
+from launcher.task.placing.steps import StepWatch
+from launcher.task.placing.variables import Variables
+from launcher.task.tracing.recorder import Recorder
+from launcher.task.tracing.sessions import SessionTimer
+
+
+class Placing:
+    def __init__(self, spawn: Spawn, channel: Channel, recorder: Recorder, timer: SessionTimer) -> None:
+        self._placer = Placer(spawn, channel)
+        self._variables = Variables(self._placer)
+        self.watch = StepWatch(self._placer, self._variables, recorder, timer)
+
+    def install(self) -> None:
+        """Once TensorFlow is imported."""
+        self._or_refuse(self._install_hooks)
+
+    def _install_hooks(self) -> None:
+        placer = self._placer
+        self.watch.install()
+        if placer.moves_nothing:
+            return
+        scopes.install()
+        connecting.install(placer)
+        self._variables.install()
+        functions.install(placer, self._variables)
+        sessions.install(placer)
+        saving.install()
+        imports.after("keras", functools.partial(self._or_refuse, self._install_for_keras))
+        imports.after("launcher.recurrent", functools.partial(stacks.install, placer))
+
+    def _install_for_keras(self) -> None:
+        keras = sys.modules["keras"]
+        if keras.backend.backend() != "tensorflow":
+            self._placer.refuse(
+                f"runs Keras on {keras.backend.backend()}, so it cannot be placed",
+                "Use KERAS_BACKEND=tensorflow.",
+            )
+        self._variables.install_for_keras()
+        functions.install_for_keras(keras)
+
+    def _or_refuse(self, hook: hooks.Function) -> None:
+        try:
+            hooks.install(hook)
+        except hooks.MISSING as error:
+            self._placer.refuse(
+                f"cannot be placed, because this release lacks something that launch uses: {error}",
+                "Use TensorFlow 2.16 to 2.22.",
+            )

@@ -1,0 +1,86 @@
+"""Joining a script for one machine to the cluster. Needs the eager Context's `ensure_initialized`."""
+
+import socket
+from typing import Any
+
+from launcher.task.hooks import Function, around
+from launcher.task.joining import contexts, eager
+from launcher.task.placing.placer import Placer
+
+_masters: list[tuple[Any, str]] = []
+
+
+def install(placer: Placer) -> None:
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+    has_begun = False
+
+    def connect() -> None:
+        nonlocal has_begun
+        if not has_begun:
+            has_begun = True
+            with context.eager_mode():
+                eager.connect(placer.cluster, {})
+
+    @around(context.Context, "ensure_initialized")
+    def start(original: Function, own: Any) -> None:
+        """As late as can be, since the script may first set threads and devices."""
+        if not has_begun and context.default_execution_mode == context.EAGER_MODE:
+            connect()
+        original(own)
+
+    is_ours = False
+
+    def connect_once(original: Function, *args: Any, **kwargs: Any) -> None:
+        nonlocal is_ours, has_begun
+        if not is_ours:
+            is_ours = has_begun = True
+            original(tf.train.ClusterSpec(placer.cluster))
+
+    for module in {tf.config, tf.compat.v1.config, tf.compat.v2.config}:
+        around(module, "experimental_connect_to_cluster")(connect_once)
+
+    @around(tf.distribute.Strategy.__mro__[1], "__init__")
+    def make_strategy(original: Function, strategy: Any, *args: Any) -> None:
+        if not type(strategy).__name__.startswith("_Default"):
+            refuse_strategy(placer, type(strategy).__name__)
+        original(strategy, *args)
+
+    for name in (
+        "MultiWorkerMirroredStrategy",
+        "ParameterServerStrategy",
+    ):  # They fail before they get there.
+        around(getattr(tf.distribute, name), "__init__")(
+            lambda *_, name=name, **__: refuse_strategy(placer, name)
+        )
+
+
+def refuse_strategy(placer: Placer, name: str) -> None:
+    placer.refuse(
+        f"makes a {name}, which places the model itself, so it cannot be placed",
+        "Remove the strategy, or run without a placement.",
+    )
+
+
+def own_master(placer: Placer, config: Any) -> tuple[str, Any]:
+    """A Session's target and config. The script's process joins as a task, and keeps its input and files."""
+    import tensorflow as tf
+
+    if not _masters:
+        with socket.socket(
+            socket.AF_INET6 if socket.has_ipv6 and socket.has_dualstack_ipv6() else socket.AF_INET
+        ) as held:
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.bind(("", 0))
+            peers = (address for tasks in placer.cluster.values() for address in tasks)
+            address = contexts.as_seen_by(peers, f"localhost:{held.getsockname()[1]}")
+            # A Session may not give its master the name that the master began with.
+            _masters.append((tf.distribute.Server({"script": [address]}, protocol="grpc"), address))
+    own, address = tf.compat.v1.ConfigProto(), _masters[0][1]
+    if config is not None:
+        own.CopyFrom(config)
+    own.cluster_def.CopyFrom(
+        tf.train.ClusterSpec({**placer.cluster, "localhost": [address]}).as_cluster_def()
+    )
+    return f"grpc://{address}", own

@@ -1,0 +1,86 @@
+"""Placing the ops of each tf.function, loop and branch. Needs `atomic_function.from_func_graph`."""
+
+from typing import Any
+
+from launcher.placement.model import HOME
+from launcher.task.hooks import Function, around
+from launcher.task.placing import placer as placing
+from launcher.task.placing.describing import Description
+from launcher.task.placing.placer import Placer
+from launcher.task.placing.variables import HOME_DEVICE, Variables, is_scratch, now
+from launcher.text import listing, short_name
+
+
+def install(placer: Placer, variables: Variables) -> None:
+    from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
+    from tensorflow.python.eager.polymorphic_function import atomic_function
+    from tensorflow.python.saved_model.save_context import in_save_context
+
+    @around(atomic_function, "from_func_graph")
+    def finish(original: Function, name: Any, graph: Any, attrs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_scratch(graph):
+            for handle in graph.external_captures:
+                variables.freeze(handle)
+            if not (now.is_input or in_save_context()):
+                compiles = (attrs or {}).get("_XlaMustCompile")
+                _place(placer, variables, graph, bool(getattr(compiles, "b", compiles)))
+        return original(name, graph, attrs, *args, **kwargs)
+
+    @around(StructuredFunctionWrapper, "__init__")
+    def trace_input(original: Function, *args: Any, **kwargs: Any) -> None:
+        before, now.is_input = now.is_input, True
+        try:
+            original(*args, **kwargs)
+        finally:
+            now.is_input = before
+
+
+def install_for_keras(keras: Any) -> None:
+    @around(keras.Model, "_resolve_auto_jit_compile")
+    def compiles(original: Function, *args: Any) -> bool:
+        """Where there is a GPU, Keras would compile the whole step into one op."""
+        return False
+
+
+def _place(placer: Placer, variables: Variables, graph: Any, is_compiled: bool) -> None:
+    import tensorflow as tf
+
+    found = Description()
+    found.add_function(graph, variables.held)
+    nodes = found.nodes
+    wanted = {node.task if node.role == "variable" else placer.named(node.path) for node in nodes} - {None}
+    is_block = getattr(graph, "is_control_flow_graph", False) or hasattr(graph, "_forward_graph")
+    if is_compiled:
+        return _check_compiled(placer, graph, {node.task for node in nodes if node.role == "variable"})
+    if is_block and len(wanted) < 2:  # It goes wherever its op goes, unless the script itself has split it.
+        is_split = placer.keeps_devices and len({node.task for node in nodes} - {"", HOME}) > 1
+        tasks = [HOME if node.role == "home" else node.task * is_split for node in nodes]
+    elif wanted - {HOME}:
+        tasks = placer.tasks(nodes)
+        _read_once(found.ops)
+    else:
+        return None
+    inner = [(op, task) for op, task in zip(found.ops, tasks, strict=True) if op.type != "Placeholder"]
+    home = HOME_DEVICE if tf.compat.v1.executing_eagerly_outside_functions() else None
+    return placing.move((op for op, _ in inner), (task for _, task in inner), home)
+
+
+def _check_compiled(placer: Placer, graph: Any, tasks: set[str]) -> None:
+    is_outermost = not graph.outer_graph.building_function
+    if len(tasks) > 1 or (is_outermost and tasks - {HOME}):
+        spanned = listing(sorted(map(short_name, tasks | ({HOME} if is_outermost else set()))))
+        placer.refuse(
+            f"compiles {graph.name} with XLA, which cannot span {spanned}",
+            "Leave jit_compile=True out, or keep it to functions inside one layer.",
+        )
+
+
+def _read_once(ops: list[Any]) -> None:
+    """An optimiser reads its step count anew for each variable, and each read would be sent by itself."""
+    first: dict[tuple[Any, ...], Any] = {}
+    for op in ops:
+        if op.type == "ReadVariableOp" and op.outputs[0].shape.rank == 0:
+            read = first.setdefault((op.inputs[0].op, op.inputs[0].value_index, *op.control_inputs), op)
+            for user in op.outputs[0].consumers() if read is not op else ():
+                for at in (at for at, each in enumerate(user.inputs) if each is op.outputs[0]):
+                    user._update_input(at, read.outputs[0])

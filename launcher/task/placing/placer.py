@@ -1,0 +1,91 @@
+"""One script's placement: the task of each name, and which names were ever met."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from launcher.errors import BAD_INPUT
+from launcher.placement import grouping
+from launcher.placement.model import HOME, REST, Node, Placement
+from launcher.placement.names import Names
+from launcher.protocol import Raised, Spawn
+from launcher.task.api import devices_of
+from launcher.task.channel import Channel
+from launcher.text import encodable, listing
+
+_SMALL_BYTES = 1 << 14
+
+
+class Placer:
+    def __init__(self, spawn: Spawn, channel: Channel) -> None:
+        self.placement, self.trial, self.cluster = spawn.placement or Placement(), spawn.trial, spawn.cluster
+        self.channel, self.servers = channel, devices_of(spawn.cluster, None)
+        self.names = Names(set(self.placement.tasks) - {REST})
+        self.keeps_devices = REST not in self.placement.tasks
+        self.moves_nothing = self.placement == Placement()
+        self.chunks: dict[str, int] = {}  # of the recurrent stacks that were met
+        self._paths: dict[str, None] = {}
+        self._dealt = dict.fromkeys(self.servers, 0.0)
+        self._last_dealt = self.servers[0]
+
+    def task_of(self, key: str) -> str:
+        tasks = self.placement.tasks
+        return tasks.get(key) or (tasks.get(REST, self.servers[0]) if key == REST else key)
+
+    def named(self, path: str) -> str | None:
+        self._paths[path] = None
+        return self.placement.tasks[name] if (name := self.names.best(path)) else None
+
+    def tasks(self, nodes: Sequence[Node]) -> list[str]:
+        self._paths |= dict.fromkeys(node.path for node in nodes)
+        return list(map(self.task_of, grouping.keys(nodes, self.names, self.keeps_devices)))
+
+    def deal(self, size: int) -> str | None:
+        """While a model is measured under a limit of memory. A bias goes with its kernel."""
+        if not (spread := self.trial and self.trial.spread):
+            return None
+        if size > _SMALL_BYTES:
+            self._last_dealt = min(self.servers, key=lambda task: (self._dealt[task] + size) / spread[task])
+        self._dealt[self._last_dealt] += size
+        return self._last_dealt
+
+    def check_names(self) -> None:
+        met = {name for path in self._paths for name in self.names.all(path)} | {REST}
+        for name in self.placement.tasks:
+            if name not in met:
+                self._refuse_name(name, "layer, scope or variable", self._known(name.count("/") + 1))
+        for name in self.placement.chunks:
+            if name not in self.chunks:
+                self._refuse_name(name, "launcher.recurrent stack", list(self.chunks))
+
+    def refuse(self, reason: str, advice: str) -> NoReturn:
+        """Not an exception, which the script might catch, and then run unplaced."""
+        sys.stdout.flush()
+        self.channel.send(Raised(BAD_INPUT, encodable(reason), "", False, advice=encodable(advice)))
+        os._exit(BAD_INPUT)
+
+    def _known(self, length: int) -> list[str]:
+        paths = (path.split("/") for path in self._paths if path)
+        return list({"/".join(parts[at : at + length]): None for parts in paths for at in range(len(parts))})
+
+    def _refuse_name(self, name: str, what: str, known: list[str]) -> NoReturn:
+        near = difflib.get_close_matches(name, known, 5)
+        advice = f"Near names: {listing(near)}." if near else f"The job has: {listing(known, 20) or 'none'}."
+        self.refuse(f"has no {what} named '{name}', which the placement names", advice)
+
+
+def move(ops: Iterable[Any], tasks: Iterable[str], home: str | None) -> None:
+    """An op keeps its kind of device. With no `home`, those that belong there stay as they are."""
+    import tensorflow as tf
+
+    for op, task in zip(ops, tasks, strict=True):
+        if (job := home if task == HOME else task) is not None:
+            own = (
+                tf.DeviceSpec.from_string(op.device).replace(job=None, replica=None, task=None)
+                if op.device
+                else None
+            )
+            if (device := job + (own.to_string() if own else "")) != op.device:
+                op._set_device_from_string(device)

@@ -1,0 +1,63 @@
+"""An op's scopes as the user named them. Needs `Graph.unique_name`.
+
+A scope that is entered again gets a number, so in an op's name `dense_1` may stand for the layer `dense`.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Set
+from typing import Any
+
+from launcher.task.hooks import Function, around
+from launcher.timing.op_names import forward_name
+
+_asked: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    from tensorflow.python.framework.func_graph import FuncGraph
+
+    @around(FuncGraph, "unique_name")
+    def unique_name(original: Function, graph: Any, name: str, mark_as_used: bool = True) -> str:
+        found: str = original(graph, name, mark_as_used)
+        if not found.endswith(name):
+            _asked.setdefault(graph, {})[found] = name.rpartition("/")[2]
+        return found
+
+
+def in_function(graph: Any) -> Callable[[str], str]:
+    """From a scope in the graph to its path. A function's gradient has the scopes of its forward graph."""
+    tables = []
+    while graph is not None and graph.building_function:
+        tables += [_asked.get(each, {}) for each in (graph, getattr(graph, "_forward_graph", None) or graph)]
+        graph = graph.outer_graph
+    return _by_parts(lambda scope, part: next((table[scope] for table in tables if scope in table), part))
+
+
+def in_session(holders: Set[str]) -> Callable[[str], str]:
+    """A numbered scope is one of its own, unless only its namesake is among those that hold variables."""
+
+    def named(scope: str, part: str) -> str:
+        plain = re.sub(r"_\d+$", "", part)
+        outer = path(scope.rpartition("/")[0])
+        is_again = f"{outer}/{part}".lstrip("/") not in holders and f"{outer}/{plain}".lstrip("/") in holders
+        return plain if is_again else part
+
+    path = _by_parts(named)
+    return path
+
+
+def of_op(name: str) -> str:
+    return forward_name(name).rpartition("/")[0]
+
+
+def _by_parts(named: Callable[[str, str], str]) -> Callable[[str], str]:
+    known = {"": ""}
+
+    def path(scope: str) -> str:
+        if scope not in known:
+            outer, _, part = scope.rpartition("/")
+            known[scope] = f"{path(outer)}/{named(scope, part)}".lstrip("/")
+        return known[scope]
+
+    return path

@@ -1,0 +1,56 @@
+"""Placing a Session's ops before they first run. Needs `BaseSession._extend_graph`."""
+
+import weakref
+from typing import Any
+
+from launcher.placement import grouping
+from launcher.task.hooks import Function, around
+from launcher.task.placing import connecting
+from launcher.task.placing import placer as placing
+from launcher.task.placing.describing import Description
+from launcher.task.placing.placer import Placer
+from launcher.task.placing.variables import HOME_DEVICE
+from launcher.task.tracing import pace
+
+
+def install(placer: Placer) -> None:
+    from tensorflow.python.client.session import BaseSession
+
+    placed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # how many ops of each graph
+    at_home: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @around(BaseSession, "__init__")
+    def make(
+        original: Function, session: Any, target: Any = "", graph: Any = None, config: Any = None
+    ) -> None:
+        if not target:
+            target, config = connecting.own_master(placer, config)
+            at_home.add(session)
+        original(session, target, graph, config)
+
+    @around(BaseSession, "_extend_graph")
+    def extend(original: Function, session: Any) -> None:
+        graph = session.graph
+        if placed.get(graph) != graph.version and not pace.local.pace.is_untimed:
+            with graph._lock:
+                _place(placer, graph, placed.get(graph, 0), HOME_DEVICE if session in at_home else None)
+                placed[graph] = graph.version
+        original(session)
+
+
+def _place(placer: Placer, graph: Any, last_placed: int, home: str | None) -> None:
+    found = Description()
+    found.add_session(graph, graph.get_operations())
+    leaders, dealt = grouping.leaders(found.nodes), set()
+    for at, (op, node) in enumerate(zip(found.ops, found.nodes, strict=True)):
+        node.is_fixed = op._id <= last_placed and bool(node.task)
+        if node.role == "variable" and leaders[at] not in dealt:
+            dealt.add(leaders[at])
+            if not node.is_fixed and (task := placer.deal(node.sizes[0])):
+                node.task, node.is_fixed = task, True
+    new = [
+        (op, task)
+        for op, task in zip(found.ops, placer.tasks(found.nodes), strict=True)
+        if op._id > last_placed
+    ]
+    placing.move((op for op, _ in new), (task for _, task in new), home)

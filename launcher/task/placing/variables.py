@@ -1,0 +1,190 @@
+"""Moving eager variables to their tasks. Needs a ResourceVariable's `_handle`, and how one is made.
+
+A variable is made where the script makes it, so it starts with the same values, and then moves. It can move
+until a graph or a tape has its handle, and only that first use tells in which layers it lies.
+"""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.placement.model import HOME, REST
+from launcher.placement.names import with_own
+from launcher.task import hooks
+from launcher.task.hooks import Function, around
+from launcher.task.placing import scopes
+from launcher.task.placing.describing import Held
+from launcher.task.placing.placer import Placer
+from launcher.task.tracing.step_stats import task_of
+
+HOME_DEVICE = "/job:localhost/replica:0/task:0"
+
+
+@dataclass(eq=False)
+class _Record:
+    variable: "weakref.ref[Any]"
+    path: str
+    size: int
+    leader: "_Record | None"  # of an optimiser's state
+    chosen: str | None  # by the script's own device, or by dealing out
+    is_settled: bool = False
+
+
+class _Now(threading.local):
+    leader: Any = None
+    is_input = False  # A tf.data function is being traced.
+    is_moving = False
+
+
+now = _Now()
+
+
+class Variables:
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self._records: dict[int, _Record] = {}  # by the id of the handle
+        self._unnamed = itertools.count()
+
+    def install(self) -> None:
+        from tensorflow.python.distribute.distribute_lib import _DefaultDistributionExtended
+        from tensorflow.python.eager import record
+        from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
+            UnliftedInitializerVariable,
+        )
+        from tensorflow.python.framework import ops
+        from tensorflow.python.ops import resource_variable_ops as resources
+
+        hooks.need(resources, "_variable_handle_from_shape_and_dtype")
+
+        @around(resources.ResourceVariable, "_init_from_args")
+        @around(UnliftedInitializerVariable, "__init__")
+        def make(original: Function, variable: Any, *args: Any, **kwargs: Any) -> None:
+            original(variable, *args, **kwargs)
+            if not variable._in_graph_mode and type(variable) in (
+                resources.ResourceVariable,
+                UnliftedInitializerVariable,
+            ):
+                self._add(variable)
+
+        @around(_DefaultDistributionExtended, "colocate_vars_with")
+        @contextlib.contextmanager
+        def follow(original: Function, extended: Any, leader: Any) -> Iterator[None]:
+            before, now.leader = now.leader, leader
+            try:
+                with contextlib.nullcontext() if self._record(leader) else original(extended, leader):
+                    yield
+            finally:
+                now.leader = before
+
+        def handle(variable: Any) -> Any:
+            found = self._records.get(id(variable._handle))
+            if found and not (found.is_settled or now.is_moving):
+                graph = ops.get_default_graph()
+                if (graph.building_function or record.could_possibly_record()) and not is_scratch(graph):
+                    self._settle(found, graph)
+            return variable._handle
+
+        hooks.replace(resources.BaseResourceVariable, "handle", property(handle))
+
+    def install_for_keras(self) -> None:
+        from keras.src.backend import Variable
+
+        @around(Variable, "_initialize")
+        def initialize(original: Function, variable: Any, value: Any) -> None:
+            """Keras makes many of its variables after their scope has ended."""
+            original(variable, value)
+            if (found := self._record(variable._value)) and not (found.is_settled or found.leader):
+                found.path = variable.path
+                self._move(found, self._placer.named(found.path))
+
+    def held(self, handle: Any) -> Held | None:
+        if not (found := self._records.get(id(handle))):
+            return None
+        leader = found.leader or found
+        return Held(leader.path, found.size, task_of(handle.device, HOME), id(leader))
+
+    def freeze(self, handle: Any) -> None:
+        if found := self._records.get(id(handle)):
+            found.is_settled = True
+
+    def _record(self, variable: Any) -> _Record | None:
+        return self._records.get(id(getattr(variable, "_handle", None)))
+
+    def _add(self, variable: Any) -> None:
+        name = variable.name.removesuffix(":0")
+        if name.rpartition("/")[2] == "Variable" and (number := next(self._unnamed)):
+            name = f"{name}_{number}"
+        size = (variable.shape.num_elements() or 0) * (
+            variable.dtype.size if variable.dtype.is_numeric else 8
+        )
+        own = task_of(variable._handle.device, "") if self._placer.keeps_devices else None
+        leader = self._record(now.leader)
+        found = _Record(
+            weakref.ref(variable, self._forget), name, size, leader and (leader.leader or leader), own
+        )
+        found.chosen = found.chosen or (None if leader else self._placer.deal(size))
+        self._records[id(variable._handle)] = found
+        self._move(found, self._task_of(leader) if leader else self._placer.named(name) or found.chosen)
+
+    def _forget(self, gone: "weakref.ref[Any]") -> None:
+        for key in [key for key, found in list(self._records.items()) if found.variable is gone]:
+            del self._records[key]
+
+    def _task_of(self, found: _Record) -> str | None:
+        return None if (variable := found.variable()) is None else task_of(variable._handle.device, HOME)
+
+    def _settle(self, found: _Record, graph: Any) -> None:
+        import tensorflow as tf
+
+        placer, found.is_settled = self._placer, True
+        if (variable := found.variable()) is None or _is_captured(variable._handle, graph):
+            return
+        if now.is_input:
+            return self._move(found, HOME)
+        if found.leader:
+            if not found.leader.is_settled:
+                self._settle(found.leader, graph)
+            return self._move(found, self._task_of(found.leader))
+        scope = tf.get_current_name_scope()
+        found.path = with_own(scopes.in_function(graph)(scope), found.path)
+        around_it = task_of(tf.constant(0).device, "") if placer.keeps_devices else None
+        self._move(found, placer.named(found.path) or found.chosen or around_it or placer.task_of(REST))
+
+    def _move(self, found: _Record, task: str | None) -> None:
+        import tensorflow as tf
+        from tensorflow.python.ops import resource_variable_ops as resources
+
+        variable = found.variable()
+        if variable is None or not task or task == self._task_of(found):
+            return
+        old, now.is_moving = variable._handle, True
+        try:
+            with tf.init_scope(), tf.device(None), tf.device(HOME_DEVICE if task == HOME else task):
+                new = resources._variable_handle_from_shape_and_dtype(
+                    variable.shape, variable.dtype, None, variable._shared_name or "Variable", False
+                )
+                if resources.var_is_initialized_op(old):
+                    resources.assign_variable_op(new, resources.read_variable_op(old, variable.dtype))
+        finally:
+            now.is_moving = False
+        variable._handle = new
+        self._records[id(new)] = self._records.pop(id(old))
+
+
+def is_scratch(graph: Any) -> bool:
+    """Keras traces layers only to learn their shapes."""
+    return any("scratch_graph" in each.name for each in _outwards(graph))
+
+
+def _is_captured(handle: Any, graph: Any) -> bool:
+    return any(id(handle) in each.function_captures.by_val_external for each in _outwards(graph))
+
+
+def _outwards(graph: Any) -> Iterator[Any]:
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = graph.outer_graph

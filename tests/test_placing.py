@@ -1,0 +1,234 @@
+"""Placements applied to scripts that know nothing of them, and `launch place` itself."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+from harness import PROGRAMS, row
+
+TWO = "cluster: {local: 2}"
+FIRST, SECOND = "/job:local/task:0", "/job:local/task:1"
+KERAS = """
+    import json, sys
+    import keras, numpy as np, tensorflow as tf
+    keras.utils.set_random_seed(0)
+    def tower(name):
+        given = keras.Input((6, 4))
+        hidden = keras.layers.Dropout(0.2)(keras.layers.LSTM(8)(given))
+        return keras.Model(given, keras.layers.BatchNormalization()(keras.layers.Dense(8)(hidden)), name=name)
+    inputs = keras.Input((6, 4))
+    towers = tower("left"), tower("right")
+    both = keras.layers.Concatenate()([each(inputs) for each in towers])
+    model = keras.Model(inputs, keras.layers.Dense(1, name="head")(both))
+    x = np.random.normal(size=(200, 6, 4)).astype("float32")
+    scale = tf.Variable(2.0)
+    data = tf.data.Dataset.from_generator(
+        lambda: zip(x, x[:, 0, :1]), output_signature=(tf.TensorSpec([6, 4]), tf.TensorSpec([1]))
+    ).map(lambda x, y: (x, scale * y)).batch(32)
+    model.compile(keras.optimizers.Adam(0.01, global_clipnorm=1), "mse", metrics=["mae"])
+    history = model.fit(data.repeat(), steps_per_epoch=7, epochs=2, validation_data=(x, x[:, 0, :1]), verbose=0)
+    model.save(f"{sys.argv[1]}.keras")
+    tf.train.Checkpoint(model=model).write(f"{sys.argv[1]}.ckpt")
+    serve = tf.function(lambda x: model(x), input_signature=[tf.TensorSpec([None, 6, 4])])
+    serve(x)
+    module = tf.Module()
+    module.serve, module.held = serve, [each.value for each in model.variables]
+    tf.saved_model.save(module, sys.argv[1])
+    numbers = [*history.history["loss"], *history.history["val_mae"], *model.predict(x[:3], verbose=0)[:, 0].tolist()]
+    devices = [[each.value.device for each in part.weights] for part in towers]
+    states = [each.value.device for each in model.optimizer.variables if each.ndim]
+    print(json.dumps([numbers, devices, states, x[:3].tolist()]))
+"""
+SESSION = """
+    import json, sys
+    import numpy as np
+    import tensorflow.compat.v1 as tf
+    tf.disable_v2_behavior()
+    tf.set_random_seed(0)
+    def rows():
+        while True:
+            yield np.random.normal(size=(16, 8))
+    np.random.seed(0)
+    x = tf.data.make_one_shot_iterator(tf.data.Dataset.from_generator(rows, tf.float32, [None, 8])).get_next()
+    h = tf.zeros_like(x)
+    for _ in range(3):
+        for name in ("lower", "upper"):
+            with tf.variable_scope(name, reuse=tf.AUTO_REUSE):
+                h = tf.nn.dropout(tf.tanh((x + h) @ tf.get_variable("w", [8, 8])), rate=0.1)
+    with tf.name_scope("loop"):
+        bare = tf.Variable(tf.random_normal([8, 8]))
+        h = tf.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, tf.tanh(h @ bare)), [0, h])[1]
+    loss = tf.reduce_mean(tf.square(h - x))
+    train = tf.train.AdamOptimizer(0.01).minimize(loss, tf.train.get_or_create_global_step())
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        losses = [float(session.run([loss, train])[0]) for _ in range(12)]
+        tf.train.Saver().save(session, f"./{sys.argv[1]}")
+    print(json.dumps([losses, {each.op.name: each.device for each in tf.global_variables()}]))
+"""
+
+
+def placed(work, placement, job, *arguments, spec=TWO):
+    return work.launch(spec, job, *arguments, flags=["--placement", work.write("mine.yaml", placement)])
+
+
+def alone(work, job, *arguments):
+    return work.start([sys.executable, work.write("alone.py", job), *arguments])
+
+
+def task(device):
+    return re.sub(r"/replica:0|/device.*", "", device)
+
+
+@pytest.mark.releases
+def test_keras_for_one_machine_trains_alike_and_saves_what_loads_anywhere(work):
+    reference, run = alone(work, KERAS, "plain"), placed(work, "right: local:1", KERAS, "placed")
+    numbers, (left, right), states, x = json.loads(run.ends().stdout)
+    np.testing.assert_allclose(numbers, json.loads(reference.ends().stdout)[0], rtol=1e-4, atol=1e-6)
+    assert (set(map(task, left)), set(map(task, right))) == ({FIRST}, {SECOND})
+    assert [list(map(task, states)).count(each) for each in (FIRST, SECOND)] == [18, 14]
+    groups = run.report["placement"]["groups"]
+    assert row(groups, name="right")["task"] == SECOND
+    assert 'class="group task1"' in (run.folder / "report.html").read_text()
+    loading = f"""
+        import json, keras, numpy as np, tensorflow as tf
+        x, model = np.float32({x}), keras.saving.load_model("placed.keras")
+        print(json.dumps([model(x).numpy()[:, 0].tolist(), tf.saved_model.load("placed").serve(x).numpy()[:, 0].tolist()]))
+        tf.train.Checkpoint(model=model).read("placed.ckpt").assert_nontrivial_match().expect_partial()
+    """
+    np.testing.assert_allclose(json.loads(alone(work, loading).ends().stdout), [numbers[-3:]] * 2, rtol=1e-4)
+
+
+@pytest.mark.releases
+def test_a_session_for_one_machine_keeps_its_python_and_its_files_at_home(work):
+    reference, run = (
+        alone(work, SESSION, "plain"),
+        placed(work, "upper: local:1\nloop: local:1", SESSION, "placed"),
+    )
+    losses, devices = json.loads(run.ends().stdout)
+    np.testing.assert_allclose(losses, json.loads(reference.ends().stdout)[0], rtol=1e-5)
+    assert {task(device) for name, device in devices.items() if name.startswith("lower")} == {FIRST}
+    assert {task(device) for name, device in devices.items() if name.startswith(("upper", "loop"))} == {
+        SECOND
+    }
+    assert b"/job:" not in (work.path / "placed.meta").read_bytes()
+    products = [op for op in run.report["ops"] if "MatMul" in op["type"] and "upper" in op["name"]]
+    assert {op["task"] for op in products} == {SECOND}
+    assert any(op["name"].startswith("gradients/upper_2") for op in products)
+
+
+def test_a_model_that_was_split_by_hand_keeps_only_its_input_on_the_coordinator(work):
+    job = PROGRAMS / "split_by_hand.py"
+    reference, run = (
+        work.launch("cluster: {local: 3}", job),
+        placed(work, "block1: local:2", job, spec="cluster: {local: 3}"),
+    )
+    (loss, devices), (wanted, _) = (json.loads(each.ends().stdout) for each in (run, reference))
+    assert loss == pytest.approx(wanted, rel=1e-4)
+    assert list(map(task, devices)) == [FIRST, SECOND, "/job:local/task:2", SECOND]
+    assert "launch place" in row(reference.report["findings"], kind="work_on_coordinator")["advice"]
+    assert not [each for each in run.report["layers"] if each["task"] == "coordinator"]
+    sent = [each["bytes_per_step"] or 0 for each in run.report["transfers"] if "coordinator" in each.values()]
+    assert sum(sent) < 10_000
+
+
+STEPPING = """
+    import tensorflow as tf
+    w = tf.Variable(tf.ones([8, 8]), name="w")
+    def step():
+        with tf.GradientTape() as tape, tf.name_scope("encoder"):
+            loss = tf.reduce_sum(w @ w)
+        w.assign_sub(0.001 * tape.gradient(loss, w))
+    step = %s
+    for _ in range(10**6):
+        step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (STEPPING % "tf.function(step)", "Near names: encoder"),
+        (STEPPING % "step", "pure eager code"),
+        pytest.param(
+            "import tensorflow as tf\ntf.distribute.MirroredStrategy()",
+            "makes a MirroredStrategy",
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(STEPPING % "tf.function(step, jit_compile=True)", "XLA", marks=pytest.mark.thorough),
+    ],
+    ids=["name", "eager", "strategy", "compiled"],
+)
+def test_what_cannot_be_placed_is_told_so(work, job, words):
+    assert words in placed(work, "encodr: local:1", job).ends(2).stderr
+
+
+def test_a_spec_of_scripts_is_refused_before_anything_starts(work):
+    assert (
+        "'worker' runs the script itself"
+        in placed(work, "a: worker:0", "", spec="cluster: {worker: 2}").ends(2).stderr
+    )
+
+
+def test_place_spreads_a_model_that_fits_on_no_one_task(work):
+    job = """
+        import os, tensorflow as tf
+        print(os.environ["LAUNCH_RUN_DIR"], os.listdir(os.environ["LAUNCH_RUN_DIR"]), file=open("starts", "a"))
+        open(os.environ["LAUNCH_RUN_DIR"] + "/checkpoint", "w")
+        weights = [tf.Variable(tf.random.normal([1000, 1000], stddev=0.03), name=f"w{at}") for at in range(4)]
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                for at, w in enumerate(weights):
+                    with tf.name_scope(f"layer{at}"):
+                        x = tf.tanh(x @ w)
+                loss = tf.reduce_mean(x**2)
+            for w, gradient in zip(weights, tape.gradient(loss, weights)):
+                w.assign_sub(0.1 * gradient)
+            return loss
+        print([w.device for w in weights], file=open("at_first", "a"))
+        for _ in range(30):
+            float(step(tf.ones([8, 1000])))
+        print(*[w.device for w in weights])
+    """
+    spec, job = (
+        work.write("spec.yaml", "cluster: {local: {tasks: 2, memory: 20MB}}"),
+        work.write("job.py", job),
+    )
+    work.write("placement.yaml", "mine")
+    run = work.command("place", spec, job).ends()
+    assert "will start up to" in run.stderr
+    assert re.search(r"predicted [\d.]+ ms, measured [\d.]+ ms", run.stdout)
+    assert "no one task has room" in run.stdout
+    assert (work.path / "placement.yaml.1").read_text() == "mine"
+    starts = (work.path / "starts").read_text().splitlines()
+    assert len(set(starts)) == len(starts) > 1
+    assert all(line.endswith("[]") for line in starts)
+    assert (work.path / "at_first").read_text().splitlines()[0].count("task:1") == 2
+    assert not list(work.path.glob(".launch-*"))
+    devices = work.launch(spec, job, flags=["--placement", "placement.yaml"]).ends().stdout.split()
+    assert sorted(map(task, devices)) == [FIRST, FIRST, SECOND, SECOND]
+
+
+@pytest.mark.thorough
+def test_place_tries_chunks_for_a_stack_and_they_change_no_result(work):
+    job = """
+        import tensorflow as tf
+        from launcher import recurrent
+        stack = recurrent.LSTM(8, [32, 32], seed=0, name="encoder")
+        x = tf.random.stateless_normal([16, 4, 8], [0, 0])
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((stack(x)[0] - 0.5) ** 2)
+            for each, gradient in zip(stack.variables, tape.gradient(loss, stack.variables)):
+                each.assign_sub(gradient)
+            return loss
+        print([float(step()) for _ in range(20)][-1], *[each.device for each in stack.variables])
+    """
+    loss, *devices = placed(work, "layer1: local:1\nencoder: {chunks: 4}", job).ends().stdout.split()
+    assert float(loss) == pytest.approx(float(alone(work, job).ends().stdout.split()[0]), rel=1e-4)
+    assert list(map(task, devices)) == [FIRST] * 3 + [SECOND] * 3
+    assert "half the chunks" in work.command("place", "spec0.yaml", "job0.py").ends().stdout
