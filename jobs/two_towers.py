@@ -1,6 +1,6 @@
 """A Keras script for one machine, whose two towers `launch place` can put on two tasks.
 
-One tower reads a stretch of Python's manual, and the other a second one. They learn whether the second follows.
+Each tower reads a stretch of Python's manual, and they learn whether the second follows the first.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Grouping, simulating and searching, on made-up graphs."""
 
+import functools
 import itertools
 import random
 
@@ -185,12 +186,14 @@ def test_uneven_towers_are_balanced_and_named_whole():
 
 def test_a_chain_stays_on_one_task_unless_it_does_not_fit():
     wire = Wire(100, 0.001, 20, 0.0005)
-    assert towers(8).plan(cluster(2, wire)).placement == Placement({REST: TASKS[0]})
+    chain = Model()
+    functools.reduce(lambda x, at: chain.layer(f"dense{at}", [x]), range(8), chain.x)
+    assert chain.plan(cluster(2, wire)).placement == Placement({REST: TASKS[0]})
     spread = towers(8, weights=10**6).plan(cluster(2, wire, limit=9e6))
     assert not spread.overflow
     assert max(spread.memory.values()) <= 9e6
     tasks = [spread.placement.tasks[f"dense{layer}"] for layer in range(8)]
-    assert len(list(itertools.groupby(tasks))) == 2
+    assert [tasks.count(task) for task in TASKS] == [4, 4]
 
 
 def test_a_group_is_split_where_that_pays_and_a_slow_link_gets_fewer_bytes():

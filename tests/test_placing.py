@@ -28,7 +28,8 @@ KERAS = """
         lambda: zip(x, x[:, 0, :1]), output_signature=(tf.TensorSpec([6, 4]), tf.TensorSpec([1]))
     ).map(lambda x, y: (x, scale * y)).batch(32)
     model.compile(keras.optimizers.Adam(0.01, global_clipnorm=1), "mse", metrics=["mae"])
-    history = model.fit(data.repeat(), steps_per_epoch=7, epochs=2, validation_data=(x, x[:, 0, :1]), verbose=0)
+    held_out = x, x[:, 0, :1]
+    logs = model.fit(data.repeat(), steps_per_epoch=7, epochs=2, validation_data=held_out, verbose=0).history
     model.save(f"{sys.argv[1]}.keras")
     tf.train.Checkpoint(model=model).write(f"{sys.argv[1]}.ckpt")
     serve = tf.function(lambda x: model(x), input_signature=[tf.TensorSpec([None, 6, 4])])
@@ -36,7 +37,7 @@ KERAS = """
     module = tf.Module()
     module.serve, module.held = serve, [each.value for each in model.variables]
     tf.saved_model.save(module, sys.argv[1])
-    numbers = [*history.history["loss"], *history.history["val_mae"], *model.predict(x[:3], verbose=0)[:, 0].tolist()]
+    numbers = [*logs["loss"], *logs["val_mae"], *model.predict(x[:3], verbose=0)[:, 0].tolist()]
     devices = [[each.value.device for each in part.weights] for part in towers]
     states = [each.value.device for each in model.optimizer.variables if each.ndim]
     print(json.dumps([numbers, devices, states, x[:3].tolist()]))
@@ -70,8 +71,10 @@ SESSION = """
 """
 
 
-def placed(work, placement, job, *arguments, spec=TWO):
-    return work.launch(spec, job, *arguments, flags=["--placement", work.write("mine.yaml", placement)])
+def placed(work, placement, job, *arguments, spec=TWO, flags=()):
+    return work.launch(
+        spec, job, *arguments, flags=[*flags, "--placement", work.write("mine.yaml", placement)]
+    )
 
 
 def alone(work, job, *arguments):
@@ -95,7 +98,8 @@ def test_keras_for_one_machine_trains_alike_and_saves_what_loads_anywhere(work):
     loading = f"""
         import json, keras, numpy as np, tensorflow as tf
         x, model = np.float32({x}), keras.saving.load_model("placed.keras")
-        print(json.dumps([model(x).numpy()[:, 0].tolist(), tf.saved_model.load("placed").serve(x).numpy()[:, 0].tolist()]))
+        served = tf.saved_model.load("placed")
+        print(json.dumps([each(x).numpy()[:, 0].tolist() for each in (model, served.serve)]))
         tf.train.Checkpoint(model=model).read("placed.ckpt").assert_nontrivial_match().expect_partial()
     """
     np.testing.assert_allclose(json.loads(alone(work, loading).ends().stdout), [numbers[-3:]] * 2, rtol=1e-4)
@@ -105,7 +109,7 @@ def test_keras_for_one_machine_trains_alike_and_saves_what_loads_anywhere(work):
 def test_a_session_for_one_machine_keeps_its_python_and_its_files_at_home(work):
     reference, run = (
         alone(work, SESSION, "plain"),
-        placed(work, "upper: local:1\nloop: local:1", SESSION, "placed"),
+        placed(work, "upper: local:1\nloop: local:1", SESSION, "placed", flags=["--trace=all"]),
     )
     losses, devices = json.loads(run.ends().stdout)
     np.testing.assert_allclose(losses, json.loads(reference.ends().stdout)[0], rtol=1e-5)
@@ -175,8 +179,9 @@ def test_a_spec_of_scripts_is_refused_before_anything_starts(work):
 def test_place_spreads_a_model_that_fits_on_no_one_task(work):
     job = """
         import os, tensorflow as tf
-        print(os.environ["LAUNCH_RUN_DIR"], os.listdir(os.environ["LAUNCH_RUN_DIR"]), file=open("starts", "a"))
-        open(os.environ["LAUNCH_RUN_DIR"] + "/checkpoint", "w")
+        folder = os.environ["LAUNCH_RUN_DIR"]
+        print(folder, os.listdir(folder), file=open("starts", "a"))
+        open(f"{folder}/checkpoint", "w")
         weights = [tf.Variable(tf.random.normal([1000, 1000], stddev=0.03), name=f"w{at}") for at in range(4)]
         @tf.function
         def step(x):

@@ -33,7 +33,7 @@ def towers(x: Any, depths: list[int], units: int) -> Any:
     return tf.concat(ends, 1)
 
 
-def lstm(x: Any, units: int = 384, steps: int = 16) -> Any:
+def lstm(x: Any, units: int = 192, steps: int = 24) -> Any:
     states = [(tf.zeros([x.shape[0], units]),) * 2] * 4
     for step in tf.split(x, steps, 1):
         for layer, (h, c) in enumerate(states):
@@ -46,28 +46,28 @@ def lstm(x: Any, units: int = 384, steps: int = 16) -> Any:
     return step
 
 
-def wide(x: Any) -> Any:
-    """Of its two ways to share the work, the more even one sends far more."""
-    with v1.variable_scope("left"):
-        left = dense(stack(x, 9, 512), 16, "out")
-    with v1.variable_scope("right"):
-        right = dense(stack(x, 4, 512), 16, "out")
-    return tf.concat([left, right], 1)
+def forked(x: Any) -> Any:
+    """Parting the branches shares the work more evenly than parting off the side, and sends far more."""
+    stem, ends = tf.tanh(dense(x, 512, "stem")), []
+    for name, given, depth in (("left", stem, 7), ("right", stem, 7), ("side", x, 4)):
+        with v1.variable_scope(name):
+            ends.append(dense(stack(given, depth, 512), 4, "out"))
+    return tf.concat(ends, 1)
 
 
-rows = {"lstm": 64, "tiny": 8}.get(SHAPE, 512)
-x, y = v1.placeholder(tf.float32, [rows, 64]), v1.placeholder(tf.float32, [rows, 1])
+rows = {"lstm": 128, "tiny": 8}.get(SHAPE, 512)
+x, y = v1.placeholder(tf.float32, [rows, 48]), v1.placeholder(tf.float32, [rows, 1])
 features = {
     "towers": lambda: towers(x, [7, 2, 5, 3, 3], 512),
     "lstm": lambda: lstm(x),
     "chain": lambda: stack(x, 12, 512),
     "tiny": lambda: towers(x, [2, 2], 16),
-    "wide": lambda: wide(x),
+    "forked": lambda: forked(x),
 }[SHAPE]()
 loss = tf.reduce_mean((dense(features, 1, "head") - y) ** 2)
 train = v1.train.GradientDescentOptimizer(0.01).minimize(loss)
 
-data = np.random.default_rng(0).normal(size=(rows, 64))
+data = np.random.default_rng(0).normal(size=(rows, 48))
 with launcher.session() as session:
     session.run(v1.global_variables_initializer())
     for _ in range(STEPS):

@@ -17,7 +17,7 @@ from launcher.supervisor.trials import Series, Trials
 from launcher.text import printable
 
 _UP_FRONT = (
-    "the script will start up to 8 times, and be ended after a few steps each time. "
+    "the script will start up to 10 times, and be ended after a few steps each time. "
     "LAUNCH_RUN_DIR is a scratch folder; any other file that it writes by then is written for real."
 )
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from launcher import plan
@@ -17,6 +17,7 @@ from launcher.spec import Spec
 from launcher.text import duration, short_name, size
 
 _MOST_CANDIDATES = 3
+_IN_DOUBT = 0.8  # of the original's time
 _WORTH_CALIBRATING_BYTES = 50e6
 
 
@@ -73,6 +74,8 @@ class Chooser:
                 self._try(f"candidate {number}", placement, candidate)
         self._try_other_chunks()
         best = self._best()
+        if original and _IN_DOUBT < best.timing.step_us / original.timing.step_us < 1:
+            self._run_again(original, best)
         is_better = not original or best.timing.is_clearly_below(original.timing)
         kept = best if is_better or not original else original
         self._remarks += self._why(kept, original, planner, candidates, whole)
@@ -165,9 +168,7 @@ class Chooser:
         self._say(
             f"running {label}" + (f", predicted at {duration(forecast.step_us / 1000)}" if forecast else "")
         )
-        if not (timing := Measurement(self._trials.run(placement)).timing(self._step)):
-            raise InputError(f"the job did not run {self._step} this time; it must do the same at each start")
-        self._tried.append(Tried(label, placement, timing, forecast))
+        self._tried.append(Tried(label, placement, self._time(placement), forecast))
         return self._tried[-1]
 
     def _try_other_chunks(self) -> None:
@@ -182,6 +183,19 @@ class Chooser:
                     )
                     if other.timing.step_us < best.timing.step_us:
                         return
+
+    def _run_again(self, *rivals: Tried) -> None:
+        """A machine's speed drifts, so one run of each cannot settle a small gain."""
+        if rivals[1].timing.is_clearly_below(rivals[0].timing):
+            for each in rivals:
+                self._say(f"running {each.label} again")
+                again = self._time(each.placement)
+                each.timing = replace(again, calls=each.timing.calls + again.calls)
+
+    def _time(self, placement: Placement) -> Timing:
+        if not (timing := Measurement(self._trials.run(placement)).timing(self._step)):
+            raise InputError(f"the job did not run {self._step} this time; it must do the same at each start")
+        return timing
 
     def _best(self) -> Tried:
         placed = [each for each in self._tried if each.placement.tasks]

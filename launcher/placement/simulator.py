@@ -101,43 +101,78 @@ def _is_sent(node: Node) -> bool:
     return node.role not in ("constant", "variable")
 
 
+class _Pool:
+    """Its cores serve all pieces that are ready alike, as threads that take turns do."""
+
+    __slots__ = ("lanes", "running", "served", "stamp", "when")
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.when, self.served, self.stamp = lanes, 0.0, 0.0, 0
+        self.running: list[tuple[float, int]] = []  # each with what will have been served when it ends
+
+    def advance(self, now: float) -> None:
+        if self.running:
+            self.served += (now - self.when) * min(1, self.lanes / len(self.running))
+        self.when, self.stamp = now, self.stamp + 1
+
+    def next_end(self) -> float:
+        return self.when + max(0, self.running[0][0] - self.served) * max(1, len(self.running) / self.lanes)
+
+
 def simulate(load: Workload, cluster: Cluster, assignment: Assignment) -> Forecast:
-    """Each pool runs the pieces in the order in which they become ready."""
-    tasks = [assignment[unit] for unit in load.units]
-    free = [[0.0] * lanes for lanes in cluster.lanes]
-    lanes_of, speeds, wires = [free[pool] for pool in cluster.pools], cluster.speeds, cluster.wires
-    waits, ready, receiving = list(load.waits), [0.0] * len(tasks), [0.0] * len(tasks)
-    busy, wire_free = [0.0] * len(speeds), dict[tuple[int, int], float]()
-    queue = [(0.0, piece) for piece, count in enumerate(waits) if not count]
-    last, sent = 0.0, 0
-    while queue:
-        began, piece = heapq.heappop(queue)
+    tasks, wires = [assignment[unit] for unit in load.units], cluster.wires
+    work, sent = _with_sending(load, cluster, tasks)
+    pools = list(map(_Pool, cluster.lanes))
+    waits, ready, wire_free = list(load.waits), [0.0] * len(tasks), dict[tuple[int, int], float]()
+    # A piece that becomes ready has no stamp. A piece's end is out of date unless it has its pool's.
+    events, now = [(0.0, piece, 0) for piece, count in enumerate(waits) if not count], 0.0
+    while events:
+        when, piece, stamp = heapq.heappop(events)
         task = tasks[piece]
-        lanes = lanes_of[task]
-        began = max(began, lanes[0])
-        done = end = began + load.work[piece] / speeds[task] + receiving[piece]
-        for size, users in load.outputs[piece]:
-            arrivals = {task: done}
+        pool = pools[cluster.pools[task]]
+        if stamp and stamp != pool.stamp:
+            continue
+        pool.advance(now := when)
+        if stamp:
+            heapq.heappop(pool.running)
+        else:
+            heapq.heappush(pool.running, (pool.served + work[piece], piece))
+        if pool.running:
+            heapq.heappush(events, (pool.next_end(), pool.running[0][1], pool.stamp))
+        for size, users in load.outputs[piece] if stamp else ():
+            arrivals = {task: now}
             for user in users:
                 if (there := tasks[user]) not in arrivals:
-                    latency, per_byte, cpu, cpu_per_byte = wires[task][there]
-                    arrivals[there] = done + latency
-                    if size >= 0:
-                        cpu += size * cpu_per_byte
-                        end, sent = end + cpu, sent + size
-                        receiving[user] += cpu
-                        crossed = wire_free[task, there] = (
-                            max(end, wire_free.get((task, there), 0)) + size * per_byte
-                        )
-                        arrivals[there] = crossed + latency
+                    wire, crossed = wires[task][there], now
+                    if size > 0 and wire.per_byte:
+                        crossed = max(now, wire_free.get((task, there), 0)) + size * wire.per_byte
+                        wire_free[task, there] = crossed
+                    arrivals[there] = crossed + wire.latency
                 ready[user] = max(ready[user], arrivals[there])
                 waits[user] -= 1
                 if not waits[user]:
-                    heapq.heappush(queue, (ready[user], user))
-        heapq.heapreplace(lanes, end)
-        busy[task] += end - began
-        last = max(last, end)
-    return Forecast(last, busy, sent)
+                    heapq.heappush(events, (ready[user], user, 0))
+    busy = [0.0] * len(cluster.speeds)
+    for task, micros in zip(tasks, work, strict=True):
+        busy[task] += micros
+    return Forecast(now, busy, sent)
+
+
+def _with_sending(load: Workload, cluster: Cluster, tasks: list[int]) -> tuple[list[float], int]:
+    """Each piece's time, with the copying of what it sends and receives; and the bytes of that."""
+    work, sent = [micros / cluster.speeds[task] for micros, task in zip(load.work, tasks, strict=True)], 0
+    for piece, outputs in enumerate(load.outputs):
+        for size, users in outputs:
+            if size >= 0:
+                reached = {task := tasks[piece]}
+                for user in users:
+                    if (there := tasks[user]) not in reached:
+                        reached.add(there)
+                        wire = cluster.wires[task][there]
+                        cpu, sent = wire.cpu + size * wire.cpu_per_byte, sent + size
+                        work[piece] += cpu
+                        work[user] += cpu
+    return work, sent
 
 
 def memory_by_task(load: Workload, cluster: Cluster, assignment: Assignment) -> list[float]:

@@ -1,5 +1,6 @@
 """`launcher.connect()`."""
 
+import os
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ def connect(cluster: dict[str, list[str]], role: dict[str, Any]) -> None:
 
     if cluster == _connected:  # Connecting again would lose every variable on the cluster.
         return
+    wait_for_each_op()
     others = set(port_lock.socket_fds("self").values())
     own = {"job_name": role["type"], "task_index": role["index"]} if role else {}
     tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(cluster), **own)
@@ -23,3 +25,8 @@ def connect(cluster: dict[str, list[str]], role: dict[str, Any]) -> None:
     addresses = (Address.parse(text) for tasks in cluster.values() for text in tasks)
     if sys.platform == "linux" and not role and all(each.is_loopback for each in addresses):
         port_lock.lock(spared=others)
+
+
+def wait_for_each_op() -> None:
+    """Or an assignment to a remote variable returns at once, and a function may read it before it is done."""
+    os.environ.setdefault("TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE", "false")

@@ -14,6 +14,7 @@ def install(placer: Placer) -> None:
     import tensorflow as tf
     from tensorflow.python.eager import context
 
+    eager.wait_for_each_op()
     has_begun = False
 
     def connect() -> None:

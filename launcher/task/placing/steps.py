@@ -20,7 +20,7 @@ from launcher.task.tracing.steps import Step, Timed
 
 _TRACED_CALLS = 3
 _LEAST_CALLS, _USUAL_CALLS, _MOST_CALLS = 2, 12, 400
-_ENOUGH_S, _LONGEST_S = 1.5, 10
+_ENOUGH_S, _SLOW_S, _LONGEST_S = 1.5, 2.5, 10
 _PATIENCE = 4  # times as long for a step that trains nothing, since training may follow
 _MOST_STEPS = 50
 _EAGER_GRADIENTS = 5
@@ -172,4 +172,5 @@ class StepWatch:
 def _is_enough(seconds: list[float], patience: int) -> bool:
     count, total = len(seconds) / patience, sum(seconds) / patience
     is_usual = count >= _USUAL_CALLS and (total >= _ENOUGH_S or count >= _MOST_CALLS)
-    return is_usual or (len(seconds) > _LEAST_CALLS and total >= _LONGEST_S)
+    is_slow = count >= _USUAL_CALLS / 2 and total >= _SLOW_S
+    return is_usual or is_slow or (len(seconds) > _LEAST_CALLS and total >= _LONGEST_S)

@@ -38,6 +38,7 @@ class _Now(threading.local):
     leader: Any = None
     is_input = False  # A tf.data function is being traced.
     is_moving = False
+    task = ""  # of the script's innermost `tf.device`, which TensorFlow sets aside to read a variable
 
 
 now = _Now()
@@ -56,6 +57,7 @@ class Variables:
             UnliftedInitializerVariable,
         )
         from tensorflow.python.framework import ops
+        from tensorflow.python.framework.func_graph import FuncGraph
         from tensorflow.python.ops import resource_variable_ops as resources
 
         hooks.need(resources, "_variable_handle_from_shape_and_dtype")
@@ -79,6 +81,16 @@ class Variables:
                     yield
             finally:
                 now.leader = before
+
+        @around(FuncGraph, "device")
+        @contextlib.contextmanager
+        def device(original: Function, graph: Any, name: Any) -> Iterator[None]:
+            before, now.task = now.task, (isinstance(name, str) and task_of(name, "")) or now.task
+            try:
+                with original(graph, name):
+                    yield
+            finally:
+                now.task = before
 
         def handle(variable: Any) -> Any:
             found = self._records.get(id(variable._handle))
@@ -151,7 +163,7 @@ class Variables:
             return self._move(found, self._task_of(found.leader))
         scope = tf.get_current_name_scope()
         found.path = with_own(scopes.in_function(graph)(scope), found.path)
-        around_it = task_of(tf.constant(0).device, "") if placer.keeps_devices else None
+        around_it = now.task if placer.keeps_devices else None
         self._move(found, placer.named(found.path) or found.chosen or around_it or placer.task_of(REST))
 
     def _move(self, found: _Record, task: str | None) -> None:

@@ -154,7 +154,8 @@ def _large_transfers(main: Breakdown) -> Iterator[Finding]:
                 f"{shorten(row.largest)}, of {size(row.largest_bytes or 0)}.",
                 "Use a larger batch for each all-reduce."
                 if row.largest in rings
-                else f"Put the op that uses it on the task that has it{_by_placing(main)}, or reduce it before it is sent.",
+                else f"Put the op that uses it on the task that has it{_by_placing(main)}, "
+                "or reduce it before it is sent.",
                 main.layers.source(row.largest) or _call_site(main),
             )
 
