@@ -52,7 +52,7 @@ def place(cluster: Path, job: list[str]) -> tuple[Path, float]:
 
 
 def measured(cluster: Path, job: list[str], placements: dict[str, Path]) -> tuple[dict[str, float], int]:
-    """The median step of each, taking turns, and the bytes that the last of them sends between its servers."""
+    """The median step of each, taking turns, and the bytes that the last one sends between its servers."""
     times: dict[str, list[float]] = {name: [] for name in placements}
     for _ in range(args.rounds):
         for name, path in placements.items():

@@ -124,6 +124,16 @@ def test_the_simulator_on_a_graph_that_can_be_worked_out_by_hand():
     )
 
 
+def test_a_unit_starts_on_one_input_while_the_next_is_made():
+    made = [Node("", "", "forward", "", [(at - 1, 0)] * bool(at), [0]) for at in range(4)]
+    sent = [Node("", "", "forward", "", [(at, 0)], [0]) for at in range(4)]
+    used = [Node("", "", "forward", "", [(4 + at, 0)], [0]) for at in range(4)]
+    load = simulator.workload(
+        [*made, *sent, *used], [10] * 4 + [0] * 4 + [10] * 4, [0] * 8 + [1] * 4, [0] * 3
+    )
+    assert simulator.simulate(load, cluster(2), [0, 1, 2]).step_us == 50
+
+
 def test_ops_that_overlap_share_their_core():
     ops = [Op("", "", "", 0, 100), Op("", "", "", 50, 150), Op("", "", "", 200, 210)]
     assert costs.shares(ops, lanes=1) == [75, 75, 10]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from launcher.placement.model import HOME, REST, Node
 from launcher.placement.names import Names
 from launcher.timing.op_names import kin
@@ -12,6 +14,10 @@ _SEVERAL = -1
 def keys(nodes: Sequence[Node], names: Names, keeps_devices: bool) -> list[str]:
     """For each node the name that it goes by, or else its own task, HOME or REST."""
     return _Grouping(nodes, names, keeps_devices).keys()
+
+
+def unplaced(nodes: Sequence[Node]) -> list[Node]:
+    return [replace(node, task="", is_fixed=False) for node in nodes]
 
 
 def leaders(nodes: Sequence[Node]) -> list[int]:
@@ -101,11 +107,11 @@ class _Grouping:
         return self._names.best(node.path) or (node.task if self._keeps_devices else None)
 
     def _of_inputs(self, node: Node, weights_only: bool = False) -> str | None:
-        """It is cheaper to go to the weights than to fetch them, and else to the largest input."""
-        best, found = (False, -1), None
+        """It is cheaper to go to the weights than to fetch them, and else to the largest and latest input."""
+        best, found = (False, -1, -1), None
         for at, output in node.inputs:
             key, size = self._key(at), self._nodes[at].sizes[output]
-            rank = self._is_weight[at] and size > 8, size
+            rank = self._is_weight[at] and size > 8, size, at
             if key and key != HOME and self._nodes[at].role != "constant" and rank > best:
                 best, found = rank, key
         return found if best[0] or not weights_only else None

@@ -4,19 +4,25 @@ from collections import Counter
 from collections.abc import Sequence
 
 from launcher.placement import grouping
-from launcher.placement.model import HOME, Edge, Group, Layout, Node
+from launcher.placement.model import HOME, REST, Edge, Group, Layout, Node, Placement
 from launcher.placement.names import Names
 
 
-def of(step: str, nodes: Sequence[Node], names: Names, keeps_devices: bool, is_exact: bool) -> Layout:
+def of(step: str, nodes: Sequence[Node], placement: Placement, is_exact: bool) -> Layout:
     """The nodes have their tasks. Groups come in the order of the forward pass."""
-    loose = [Node(*(getattr(node, name) for name in Node.__struct_fields__[:-1])) for node in nodes]
-    keys, leaders = grouping.keys(loose, names, keeps_devices), grouping.leaders(nodes)
+    keys, leaders = (
+        grouping.keys(grouping.unplaced(nodes), Names(placement.tasks), False),
+        grouping.leaders(nodes),
+    )
     is_late, is_weight = grouping.after_gradients(nodes), grouping.from_weights(nodes)
-    own = [(key, node.task or HOME) for key, node in zip(keys, nodes, strict=True)]
+    own = [
+        (_label(key, node.task or HOME, placement), node.task or HOME)
+        for key, node in zip(keys, nodes, strict=True)
+    ]
     working = [at for at, node in enumerate(nodes) if node.role != "constant"]
-    order = sorted(working, key=lambda at: (own[at][1] != HOME, is_weight[at] or is_late[at]))
-    places = {group: place for place, group in enumerate(dict.fromkeys(own[at] for at in order))}
+    ends = dict.fromkeys((own[at] for at in working), len(nodes))
+    ends |= {own[at]: at * (own[at][1] != HOME) for at in working if not (is_weight[at] or is_late[at])}
+    places = {group: place for place, group in enumerate(sorted(ends, key=ends.__getitem__))}
     weights: Counter[tuple[str, str]] = Counter()
     counted, sent = set(), set()
     for at in working:
@@ -33,17 +39,15 @@ def of(step: str, nodes: Sequence[Node], names: Names, keeps_devices: bool, is_e
         is_new = (giver, output, group[1]) not in arrived  # A task gets a tensor once, for all its groups.
         arrived.add((giver, output, group[1]))
         between[first, second] += nodes[giver].sizes[output] * is_new
-    groups = [Group(_label(key, task), task, weights[key, task]) for key, task in places]
+    groups = [Group(key, task, weights[key, task]) for key, task in places]
     return Layout(step, groups, [Edge(*ends, size) for ends, size in sorted(between.items())], is_exact)
 
 
-def _label(key: str, task: str) -> str:
+def _label(key: str, task: str, placement: Placement) -> str:
     return (
         "(input)"
         if task == HOME
-        else "(the script's)"
-        if key == task
-        else "(the rest)"
-        if key == "*"
         else key
+        if key != REST and placement.tasks.get(key) == task
+        else "(the rest)"
     )

@@ -42,7 +42,7 @@ class Planner:
     ) -> None:
         """Each node has the task that it was measured on."""
         self._nodes, self._op_us, self.cluster, self._tasks = nodes, list(op_us), cluster, [*tasks, HOME]
-        self._loose = [Node(*(getattr(node, name) for name in Node.__struct_fields__[:-2])) for node in nodes]
+        self._loose = grouping.unplaced(nodes)
         self._memory = costs.memory(nodes)
         self._tree = Tree(nodes, op_us)
         self._fixed_us = 0.0

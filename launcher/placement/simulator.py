@@ -69,7 +69,9 @@ def workload(
     ]
     exporters = {at for user, inputs in enumerate(given) for at, _ in inputs if units[at] != units[user]}
     levels: list[int] = []
+    sources: list[int] = []  # the latest result that has left its unit, of those that an op waits for
     for inputs in given:
+        sources.append(max((at if at in exporters else sources[at] for at, _ in inputs), default=-1))
         levels.append(max((levels[at] + (at in exporters) for at, _ in inputs), default=0))
     # Within a level, an op goes with the first result that leaves and needs it.
     goals = [at if at in exporters else len(nodes) for at in range(len(nodes))]
@@ -77,10 +79,12 @@ def workload(
         for at, _ in given[user]:
             if levels[at] == levels[user]:
                 goals[at] = min(goals[at], goals[user])
-    places: dict[tuple[int, int, int], int] = {}
-    pieces = [places.setdefault(piece, len(places)) for piece in zip(units, levels, goals, strict=True)]
+    places: dict[tuple[int, int, int, int], int] = {}
+    pieces = [
+        places.setdefault(piece, len(places)) for piece in zip(units, levels, sources, goals, strict=True)
+    ]
     found = Workload(
-        memory, [unit for unit, _, _ in places], [0.0] * len(places), [[] for _ in places], [0] * len(places)
+        memory, [piece[0] for piece in places], [0.0] * len(places), [[] for _ in places], [0] * len(places)
     )
     waiting: dict[tuple[int, int, int], dict[int, None]] = {}
     for user, inputs in enumerate(given):

@@ -134,7 +134,7 @@ class StepWatch:
             self._is_checked = True
             placer.check_names()
         if trains or has_variables:
-            drawn = layout.of(step.name, found.nodes, placer.names, placer.keeps_devices, found.is_exact)
+            drawn = layout.of(step.name, found.nodes, placer.placement, found.is_exact)
             placer.channel.send(Placed(drawn))
 
     def _describe(self, step: Step) -> Description:
