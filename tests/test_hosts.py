@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from harness import ENDLESS, JOBS, LAUNCH, PROGRAMS, ROOT, SPECS, row, wait_for
 from test_keras_workers import RESUMING
+from test_placing import SESSION
 
 HOSTS = os.environ.get("TEST_HOSTS", "").split()
 FIRST, SECOND = [*HOSTS, "", ""][:2]
@@ -237,6 +238,23 @@ def test_the_tutorial(work):
     assert "Epoch 200/200" in output
     report = json.loads((work.path / "runs" / "night" / "report.json").read_text())
     assert (report["status"], report["attempts"]) == ("succeeded", 2)
+
+
+@both_backends
+def test_a_placement_needs_no_shared_disk_and_is_kept_by_a_resumed_run(work, unshared, backend):
+    work.write(unshared / "job.py", SESSION)
+    work.write(unshared / "spec.yaml", spec(backend, "local"))
+    work.write(unshared / "mine.yaml", "upper: local:1")
+    words = ["--placement", "mine.yaml"] if backend == "ssh" else ["place"]
+    run = work.command(*words, "spec.yaml", "job.py", "saved", cwd=unshared).ends()
+    if backend == "slurm":
+        assert "the original" in run.stdout
+        assert run.stderr.count("Slurm job") <= 2  # One allocation serves all its runs.
+    else:
+        (unshared / "mine.yaml").unlink()
+        assert work.command("--resume", "runs/latest", cwd=unshared).ends().stdout == run.stdout
+        assert "/job:local/task:1" in json.loads(run.stdout)[1]["upper/w"]
+        assert (unshared / "saved.data-00000-of-00001").exists()
 
 
 def test_a_folder_over_the_limit_is_refused(work, unshared):

@@ -58,7 +58,8 @@ class Model:
                 )
             weights = self.nodes[variable].sizes[0]
             gradient = self._add(f"{name}/w", "gradient", path, [*given, *inputs], weights, cost)
-            scaled = self._add(f"sgd/mul_{variable}", "forward", "sgd", [gradient], weights)
+            decay = self._add(f"sgd/decay_{variable}", "forward", "sgd", [read], weights, cost / 5)
+            scaled = self._add(f"sgd/mul_{variable}", "forward", "sgd", [gradient, decay], weights)
             self._add(f"sgd/Assign_{variable}", "forward", "sgd", [variable, scaled], 0, beside=[variable])
         return self
 
@@ -100,6 +101,7 @@ def test_a_variable_its_gradient_and_its_update_stay_together():
     keys = grouping.keys(model.nodes, Names(["dense0", "dense2"]), keeps_devices=False)
     found = {node.name: key for node, key in zip(model.nodes, keys, strict=True)}
     assert found.pop("x") == HOME
+    assert "sgd" not in model.plan(cluster()).placement.tasks
     for variable, node in enumerate(model.nodes):
         if node.role == "variable":
             layer = node.path.split("/")[2]

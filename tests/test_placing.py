@@ -176,6 +176,7 @@ def test_a_spec_of_scripts_is_refused_before_anything_starts(work):
     )
 
 
+@pytest.mark.releases
 def test_place_spreads_a_model_that_fits_on_no_one_task(work):
     job = """
         import os, tensorflow as tf

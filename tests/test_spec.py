@@ -64,6 +64,8 @@ def test_values_arrive_as_typed():
             "cluster:\n  a:\n    - ann@n[1-2]",
             "cluster: {a: [n1, n2]}\nhosts: {n1: {user: ann}, n2: {user: ann}}",
         ),
+        ("cluster: {a: {tasks: 1, memory: 1.5 GB}}", "cluster: {a: {tasks: 1, memory: 1500000000}}"),
+        ("cluster: {a: {tasks: 1, memory: 2Mi}}", "cluster: {a: {tasks: 1, memory: 2097152}}"),
         ("cluster: {a: 1}\nenvironment: cloud", "cluster: {a: 1}"),
     ],
 )
@@ -147,6 +149,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         ("cluster: {a: [-oProxyCommand]}", 1, "cannot start with '-'"),
         ("cluster: {a: 1}\nbackend: slrum", 2, "did you mean 'slurm'"),
         ("cluster: {a: 1}\nstart_timeout: 2 weeks", 2, "such as 90, 30s or 5m"),
+        ("cluster: {a: {tasks: 1, memory: 4}}", 1, "with its unit"),
         ("cluster: {a: 1}\nfreeze_timeout: 0", 2, "above 0"),
         ("cluster:\n  worker: 2\n  restarts: 2", 3, "remove its indentation"),
         ("cluster:\n  worker: 2\n  backend: slurm", 3, "remove its indentation"),

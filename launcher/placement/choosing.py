@@ -1,6 +1,7 @@
 """`launch place`: measure, search, run the best few, and keep the fastest."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -17,6 +18,7 @@ from launcher.spec import Spec
 from launcher.text import duration, short_name, size
 
 _MOST_CANDIDATES = 3
+_USUAL_S = 50  # Candidates after the first are left out if they would take us past this.
 _IN_DOUBT = 0.8  # of the original's time
 _WORTH_CALIBRATING_BYTES = 50e6
 
@@ -28,7 +30,7 @@ class Trials(Protocol):
     def hosts(self) -> Mapping[str, Hello]: ...
 
     def run(
-        self, placement: Placement, measures: bool = False, spread: dict[str, float] | None = None
+        self, placement: Placement, step: str = "", spread: dict[str, float] | None = None
     ) -> list[Event]: ...
 
 
@@ -59,6 +61,7 @@ class Chooser:
         self._limits = {name: float(limit) for name, limit in limits.items() if limit}
         self._tried: list[Tried] = []
         self._remarks: list[str] = []
+        self._began, self._trial_s = time.monotonic(), 0.0
 
     def choose(self) -> Choice:
         planner, result = self._measure()
@@ -67,11 +70,16 @@ class Chooser:
         candidates = planner.candidates(_MOST_CANDIDATES)
         if all(each.overflow for each in candidates):
             self._check_weights(result)
+        errors: list[float] = []
         for candidate in candidates:
+            is_needed = all(map(self._over, (each for each in self._tried if each.forecast)))
             placement = Placement(candidate.placement.tasks, result.chunks if candidate.is_split else {})
             if all(each.placement.tasks != placement.tasks for each in self._tried):
                 number = sum(each.label.startswith("candidate") for each in self._tried) + 1
-                self._try(f"candidate {number}", placement, candidate)
+                if number > 1 and time.monotonic() + self._trial_s > self._began + _USUAL_S and not is_needed:
+                    break
+                self._try(f"candidate {number}", placement, self._corrected(candidate, errors))
+                errors.append(self._tried[-1].timing.step_us / candidate.step_us)
         self._try_other_chunks()
         best = self._best()
         if original and _IN_DOUBT < best.timing.step_us / original.timing.step_us < 1:
@@ -97,7 +105,7 @@ class Chooser:
             f"measuring the job {'spread over all tasks' if spread else 'on one task'}, and the cluster"
         )
         placement = Placement({REST: self._tasks[0]})
-        found = Measurement(self._trials.run(placement, measures=True, spread=spread))
+        found = Measurement(self._trials.run(placement, spread=spread))
         result = found.result
         if not (result and result.probe and (timing := found.timing(result.step))):
             raise InputError(
@@ -164,6 +172,12 @@ class Chooser:
                 "add tasks, or raise `memory`"
             )
 
+    def _corrected(self, candidate: Candidate, errors: list[float]) -> Candidate:
+        """By how far off the earlier candidates' predictions were."""
+        factor = statistics.fmean(errors or [1])
+        busy_us = {task: micros * factor for task, micros in candidate.busy_us.items()}
+        return replace(candidate, step_us=candidate.step_us * factor, busy_us=busy_us)
+
     def _try(self, label: str, placement: Placement, forecast: Candidate | None = None) -> Tried:
         self._say(
             f"running {label}" + (f", predicted at {duration(forecast.step_us / 1000)}" if forecast else "")
@@ -193,7 +207,9 @@ class Chooser:
                 each.timing = replace(again, calls=each.timing.calls + again.calls)
 
     def _time(self, placement: Placement) -> Timing:
-        if not (timing := Measurement(self._trials.run(placement)).timing(self._step)):
+        began, events = time.monotonic(), self._trials.run(placement, self._step)
+        self._trial_s = time.monotonic() - began
+        if not (timing := Measurement(events).timing(self._step)):
             raise InputError(f"the job did not run {self._step} this time; it must do the same at each start")
         return timing
 

@@ -73,6 +73,7 @@ class _Grouping:
         for at, node in nodes:
             self._decide(at, node.role == "variable" and (self._own(node) or REST))
         for at, node in nodes:
+            self._decide(at, self._is_weight[at] and self._of_inputs(node, weights_only=True))
             self._decide(at, not self._is_late[at] and self._own(node))
         for at, node in nodes:
             self._decide(at, not self._is_late[at] and self._of_inputs(node))

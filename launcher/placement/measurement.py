@@ -14,6 +14,7 @@ from launcher.spec import Spec
 from launcher.timing.ledger import Ledger
 
 _MOST_CPU_US_PER_BYTE = 5e-4  # for copying a tensor in or out; the rest of a link's time is the network's
+_MOST_CROWDING = 1.3
 _CLEARLY = 0.93
 
 
@@ -83,7 +84,10 @@ def cluster(spec: Spec, planned: Sequence[plan.Task], hosts: Mapping[str, Hello]
         for first in machines.values()
     ]
     limits = [spec.cluster[task.job].memory or float("inf") for task in planned[:-1]]
-    return Cluster([*speeds, 1], own, [lanes for _, lanes in pools.values()], wires, [*limits, float("inf")])
+    # Where tasks share a pool, the simulator has them take turns already.
+    crowding = min(_MOST_CROWDING, max(1, probe.crowding)) if len(pools) == len(planned) else 1
+    lanes = [count for _, count in pools.values()]
+    return Cluster([*speeds, 1], own, lanes, wires, [*limits, float("inf")], crowding)
 
 
 def _cores(

@@ -21,6 +21,7 @@ class Trial(Struct, omit_defaults=True):
     number: int
     measures: bool = False  # its first steps op by op, and then the cluster
     spread: dict[str, float] = {}  # Variables are dealt out over these tasks, in these proportions.
+    step: str = ""  # the one that was measured
 
 
 # home: it needs the script's process. constant: TensorFlow folds it before the step runs.
@@ -57,6 +58,7 @@ class Probe(Struct):
     speeds: dict[str, float]  # matrix products a second
     links: list[Link]  # one for each pair of hosts
     call_us: float  # of a step with no work
+    crowding: float = 1  # how much longer a product takes while all tasks are at work
 
 
 class Group(Struct):

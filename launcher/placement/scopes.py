@@ -25,6 +25,7 @@ class Tree:
         self.root = Scope(())
         self._paths: dict[str, list[tuple[str, ...]]] = defaultdict(list)  # by their last part
         leaders, is_late = grouping.leaders(nodes), grouping.after_gradients(nodes)
+        is_weight = grouping.from_weights(nodes)  # Such as an optimiser's sums, which go with their variable.
         variables: dict[int, Node] = {}  # The first of each set; the others are the optimiser's.
         for at, node in enumerate(nodes):
             if node.role == "variable":
@@ -36,7 +37,9 @@ class Tree:
                 for scope in (*outer, own):
                     scope.weights += node.sizes[0]
         for at, node in enumerate(nodes):
-            if costs[at] and node.role != "home" and (node.role == "gradient" or not is_late[at]):
+            if costs[at] and (
+                node.role == "gradient" or not (is_late[at] or is_weight[at] or node.role == "home")
+            ):
                 for scope in self._along(node.path):
                     scope.cost += costs[at]
 

@@ -28,6 +28,7 @@ class Cluster:
     lanes: list[int]  # by pool: how many ops run at once at full speed
     wires: list[list[Wire]]
     limits: list[float]  # of memory, in bytes
+    crowding: float = 1  # Cores that work at once share caches and memory, and each is this much slower.
 
     @property
     def servers(self) -> int:
@@ -165,6 +166,12 @@ def simulate(load: Workload, cluster: Cluster, assignment: Assignment) -> Foreca
 def _with_sending(load: Workload, cluster: Cluster, tasks: list[int]) -> tuple[list[float], int]:
     """Each piece's time, with the copying of what it sends and receives; and the bytes of that."""
     work, sent = [micros / cluster.speeds[task] for micros, task in zip(load.work, tasks, strict=True)], 0
+    if cluster.crowding > 1:
+        by_task = [0.0] * len(cluster.speeds)
+        for task, micros in zip(tasks, work, strict=True):
+            by_task[task] += micros
+        in_company = min(1, sum(by_task) / (max(by_task) or 1) - 1)
+        work = [micros * (1 + (cluster.crowding - 1) * in_company) for micros in work]
     for piece, outputs in enumerate(load.outputs):
         for size, users in outputs:
             if size >= 0:

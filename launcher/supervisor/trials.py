@@ -32,10 +32,14 @@ class Trials:
         return {name: host.hello for name, host in self._cluster.hosts.items() if host.hello}
 
     def run(
-        self, placement: Placement, measures: bool = False, spread: dict[str, float] | None = None
+        self, placement: Placement, step: str = "", spread: dict[str, float] | None = None
     ) -> list[Event]:
+        """With no `step`, it finds the main one and measures it."""
         self._count += 1
-        self._spawner.placement, self._spawner.trial = placement, Trial(self._count, measures, spread or {})
+        self._spawner.placement, self._spawner.trial = (
+            placement,
+            Trial(self._count, not step, spread or {}, step),
+        )
         earlier, start = list(self._folder.events(RunBegan, Clock)), self._folder.event_log.stat().st_size
         if (outcome := self._play(Policy(self._cluster, keeps_hosts=True))).exit_code:
             raise _Failed(outcome)

@@ -13,8 +13,8 @@ from launcher.task.placing.variables import HOME_DEVICE
 from launcher.task.tracing import pace
 
 _HOPS, _BURST = 4, 40
-_SIDE, _PRODUCTS = 384, 4
-_ENOUGH_S = 0.06
+_SIDE, _PRODUCTS = 512, 4
+_ENOUGH_S = 0.1
 
 
 def measure(placer: Placer) -> Probe:
@@ -45,7 +45,9 @@ def measure(placer: Placer) -> Probe:
         idle = {task: micros(lambda task=task: _products(task, 0)) for task in placer.servers}  # type: ignore[misc]
         busy = {task: micros(lambda task=task: _products(task, _PRODUCTS)) for task in placer.servers}  # type: ignore[misc]
         speeds = {task: _PRODUCTS * 1e6 / max(1, busy[task] - idle[task]) for task in placer.servers}
-        return Probe(speeds, [_link(ends, micros) for ends in pairs.values()], idle[placer.servers[0]])
+        together = micros(lambda: tf.group([_products(task, _PRODUCTS) for task in placer.servers]))
+        links = [_link(ends, micros) for ends in pairs.values()]
+        return Probe(speeds, links, idle[placer.servers[0]], together / max(busy.values()))
 
 
 def _link(ends: tuple[str, str], micros: Callable[[Callable[[], Any]], float]) -> Link:

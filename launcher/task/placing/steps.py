@@ -120,11 +120,15 @@ class StepWatch:
             elif seen.traced >= _TRACED_CALLS and (seen.trains or seen.traced > _PATIENCE * _USUAL_CALLS):
                 self._recorder.windows.stop()
                 self._timer.stop()
-            if _is_enough(seen.seconds, 1 if seen.trains else _PATIENCE):
+            if trial.step in ("", step.name) and _is_enough(seen.seconds, 1 if seen.trains else _PATIENCE):
                 self._end_trial(step)
 
     def _meet(self, step: Step) -> None:
-        placer, found = self._placer, self._describe(step)
+        placer = self._placer
+        if placer.trial and not placer.trial.measures:
+            self._seen[step] = _Seen(Description(), trains=step.name == placer.trial.step)
+            return
+        found = self._describe(step)
         trains = any(node.role == "gradient" for node in found.nodes)
         has_variables = any(node.role == "variable" for node in found.nodes)
         self._seen[step] = _Seen(found, trains)
