@@ -73,6 +73,8 @@ def on_one_machine(name: str) -> None:
     cluster, (job, layers, by_hand) = spec("two", "cluster: {local: 2}\npin: true"), MODELS[name]
     found, seconds = place(cluster, job)
     verdict(f"{name}: launch place, seconds", seconds, at_most=60)
+    if not layers and found.read_text().endswith("{}\n"):
+        return print(f"{name}: the original stays, so it is no slower")
     if not layers:
         ms, _ = measured(cluster, job, {"before": spec("none", "{}"), "found": found})
         return verdict(f"{name}: found / before", ms["found"] / ms["before"], at_most=1.05)

@@ -23,12 +23,12 @@ def for_no_gain(
         return f"much of a step of {duration(original.step_us / 1000)} is the call itself, and its input"
     if not split:
         return "the step is one group. Put its parts in layers or name scopes of their own"
-    if alone and alone.step_us > _WORTHWHILE * original.step_us:
-        return "the script already runs its parts side by side, on all its host's cores or on its own tasks"
     if planner.best_gain(apart) < _WORTHWHILE:
         return "the step is a chain in which each part waits for the one before, so little can overlap"
     if planner.best_gain(free) < _WORTHWHILE:
         return "the tasks share their host's cores, and one task uses them all. Try more hosts"
+    if alone and alone.step_us > _WORTHWHILE * original.step_us:
+        return "the script already runs its parts side by side, on all its host's cores or on its own tasks"
     if min(split) * _WORTHWHILE < original.step_us:
         return "the gain that was predicted did not come. Other programs may be using the same cores"
     return "what its parts send each other costs about as much as running them side by side saves"
