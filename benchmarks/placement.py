@@ -100,7 +100,12 @@ def on_two_hosts(slow_down: str) -> None:
             subprocess.run(slow_down, shell=True, check=True)
         ms, size = measured(cluster, job, {"one task": on_second("one", []), "found": place(cluster, job)[0]})
         sent.append(size)
-        verdict(f"{link} link, {size:,} bytes: one task / found", ms["one task"] / ms["found"], at_least=1)
+        if size:
+            verdict(
+                f"{link} link, {size:,} bytes: one task / found", ms["one task"] / ms["found"], at_least=1
+            )
+        else:
+            print(f"{link} link: all stays on one task")
     verdict("bytes on the slow link / on the fast one", sent[1] / max(1, sent[0]), at_most=0.99)
 
 

@@ -259,6 +259,7 @@ class Measured(Event):
     nodes: list[Node] = []
     chunks: dict[str, int] = {}
     probe: Probe | None = None
+    was_on_one_task: bool = False  # without a placement
 
 
 class Note(Event):

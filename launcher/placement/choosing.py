@@ -112,7 +112,7 @@ class Chooser:
                 "the job ended before any step had run six times, so there is nothing to measure. A step is "
                 "a Session.run, a tf.function or a batch of Keras's fit; pure eager code cannot be placed."
             )
-        self._step = result.step
+        self._step, self._was_on_one_task = result.step, result.was_on_one_task
         if not (calls := found.traced_calls(result.step)):
             raise InputError(
                 f"{result.step} could not be traced: it has over 50,000 ops, or runs in a tf.function on "
@@ -242,6 +242,7 @@ class Chooser:
             )
         elif kept is original:
             alone = next((each.timing for each in self._tried if each.label == "one task"), None)
+            alone = None if self._was_on_one_task else alone
             why = reasons.for_no_gain(planner, candidates, whole, original.timing, alone)
             found.append(f"No placement was clearly faster: {why}.")
         for task in self._over(kept):

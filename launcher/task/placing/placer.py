@@ -26,6 +26,7 @@ class Placer:
         self.keeps_devices = REST not in self.placement.tasks
         self.moves_nothing = self.placement == Placement()
         self.chunks: dict[str, int] = {}  # of the recurrent stacks that were met
+        self.was_on_one_task: bool | None = None  # A Session on the cluster with no devices of its own is.
         self._paths: dict[str, None] = {}
         self._dealt = dict.fromkeys(self.servers, 0.0)
         self._last_dealt = self.servers[0]

@@ -41,6 +41,10 @@ def install(placer: Placer) -> None:
 def _place(placer: Placer, graph: Any, last_placed: int, home: str | None) -> None:
     found = Description()
     found.add_session(graph, graph.get_operations())
+    has_devices = any(
+        node.task for op, node in zip(found.ops, found.nodes, strict=True) if op._id > last_placed
+    )
+    placer.was_on_one_task = placer.was_on_one_task is not False and not (home or has_devices)
     leaders, dealt = grouping.leaders(found.nodes), set()
     for at, (op, node) in enumerate(zip(found.ops, found.nodes, strict=True)):
         node.is_fixed = op._id <= last_placed and bool(node.task)

@@ -162,6 +162,7 @@ class StepWatch:
         self._timer.stop()
         if placer.trial and placer.trial.measures:
             result.nodes, result.chunks = self._seen[step].found.nodes, placer.chunks
+            result.was_on_one_task = bool(placer.was_on_one_task)
             try:
                 result.probe = probe.measure(placer)
             except Exception as error:
