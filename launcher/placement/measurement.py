@@ -57,7 +57,8 @@ class Measurement:
         """Each one's start, end and ops."""
         ledger = Ledger.of(self._events)
         samples = ledger.recordings.samples([task.planned for task in ledger.tasks.values()], set(), set())
-        own = [each for each in samples if each.step == step and each.ops and not each.truncated]
+        whole = [each for each in samples if each.step == step and not each.truncated]
+        own = [each for each in whole if any(op.task != HOME for op in each.ops)]
         return [(each.start, each.end, each.ops) for each in [each for each in own if each.is_warm] or own]
 
     def idle_bytes(self) -> float:
