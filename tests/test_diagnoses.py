@@ -60,6 +60,7 @@ def test_errors_in_a_coordinator(work):
     assert {words: error for words, error in errors.items() if words not in (diagnose(error, []) or "")} == {}
 
 
+@pytest.mark.thorough
 def test_feeding_over_2_gib_aborts_the_script(work):
     job = """
         import numpy, tensorflow as tf, launcher

@@ -99,6 +99,7 @@ def test_a_server_that_never_becomes_ready_is_named(work):
 @pytest.mark.parametrize(
     ("absence", "words"), [("time.sleep(1000)", "never became ready"), ("sys.exit()", "exited without")]
 )
+@pytest.mark.thorough
 def test_a_script_that_never_joins_is_named(work, absence, words):
     job = f"""
         import sys, time

@@ -25,7 +25,8 @@ WAYS = {
     "own strategy": (2, "env: {OWN_STRATEGY: 1}", {}),
     "tf-keras": (2, SHARED, LEGACY),
 }
-pytestmark = pytest.mark.xdist_group("keras results")
+# The first test of each way waits for all its cases.
+pytestmark = [pytest.mark.xdist_group("keras results"), pytest.mark.timeout(2000)]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def results(request, tmp_path_factory):
 
     def run(start, cases):
         with Workspace(tmp_path_factory.mktemp("keras")) as work:
-            ended = start(work, work.path, *cases).ends(within=550)
+            ended = start(work, work.path, *cases).ends(within=1000)
             return [pickle.loads(path.read_bytes()) for path in sorted(work.path.glob("*.pickle"))], ended
 
     def of(way):

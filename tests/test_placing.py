@@ -123,6 +123,7 @@ def test_a_session_for_one_machine_keeps_its_python_and_its_files_at_home(work):
     assert any(op["name"].startswith("gradients/upper_2") for op in products)
 
 
+@pytest.mark.thorough
 def test_a_model_that_was_split_by_hand_keeps_only_its_input_on_the_coordinator(work):
     job = PROGRAMS / "split_by_hand.py"
     reference, run = (

@@ -173,6 +173,7 @@ def test_misuse_is_named(arguments, words):
 
 
 @pytest.mark.parametrize("mode", ["session", "function"])
+@pytest.mark.thorough
 def test_only_activations_cross_between_tasks_and_the_tasks_overlap(work, mode):
     job = """
         import json, os, sys
