@@ -150,6 +150,10 @@ class Calls(Struct, omit_defaults=True):
     source: str = ""  # the user's line that first called it
     gap_lines: dict[str, int] = {}  # where that thread was found between steps, and how often
 
+    @property
+    def all_states(self) -> list[CallState]:
+        return self.states or [CallState.PLAIN] * len(self.micros)
+
 
 class Steps(Event):
     calls: list[Calls]

@@ -40,8 +40,10 @@ def request_of(folder: RunFolder, began: RunBegan, settings: Sequence[str]) -> t
     with contextlib.suppress(InputError):
         original = load(Path(began.spec_path)) if began.spec_path else None
     data: dict[str, Any] = yaml.safe_load(began.spec)
-    warning = _changes(began, data, original, settings)
-    _restore(data, began, original, [each.partition("=")[0] for each in settings], folder)
+    given = [each.partition("=")[0] for each in settings]
+    keys = [*began.overridden, *given]
+    warning = _changes(began, data, original, keys)
+    _restore(data, began, original, given, folder)
     spec = parse(yaml.safe_dump(data).encode(), f"the spec of {folder.path}", settings)
     placement = (
         file.parse(began.placement.encode(), f"the placement of {folder.path}", spec)
@@ -50,7 +52,6 @@ def request_of(folder: RunFolder, began: RunBegan, settings: Sequence[str]) -> t
     )
     words = _arguments(began, folder)
     name, *arguments = words[1:] if began.program == "module" else words
-    keys = [*began.overridden, *(each.partition("=")[0] for each in settings)]
     return Request(
         spec, name, arguments, began.program, began.spec_path, keys, trace=began.trace, placement=placement
     ), warning
@@ -126,12 +127,11 @@ def _arguments(began: RunBegan, folder: RunFolder) -> list[str]:
 
 
 def _changes(
-    began: RunBegan, data: dict[str, Any], original: Spec | None, settings: Sequence[str]
+    began: RunBegan, data: dict[str, Any], original: Spec | None, overridden: Sequence[str]
 ) -> str | None:
     if not original:
         return None
     then, now = resolved.flattened(data), resolved.flattened(resolved.to_data(original, Redactor()))
-    overridden = [*began.overridden, *(each.partition("=")[0] for each in settings)]
     changed = [key for key in then | now if then.get(key) != now.get(key) and not _covers(overridden, key)]
     if not changed or (changed == ["backend"] and overridden):
         return None

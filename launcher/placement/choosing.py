@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from launcher import plan
@@ -50,7 +50,7 @@ class Choice:
     kept: Tried
     limits: dict[str, float]
     on_one_task: Candidate
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[str]
 
 
 class Chooser:
@@ -60,7 +60,6 @@ class Chooser:
         limits = {task.name: spec.cluster[task.job].memory for task in trials.planned[:-1]}
         self._limits = {name: float(limit) for name, limit in limits.items() if limit}
         self._tried: list[Tried] = []
-        self._remarks: list[str] = []
         self._began, self._trial_s = time.monotonic(), 0.0
 
     def choose(self) -> Choice:
@@ -75,7 +74,7 @@ class Chooser:
             is_needed = all(map(self._over, (each for each in self._tried if each.forecast)))
             placement = Placement(candidate.placement.tasks, result.chunks if candidate.is_split else {})
             if all(each.placement.tasks != placement.tasks for each in self._tried):
-                number = sum(each.label.startswith("candidate") for each in self._tried) + 1
+                number = len(errors) + 1
                 if number > 1 and time.monotonic() + self._trial_s > self._began + _USUAL_S and not is_needed:
                     break
                 self._try(f"candidate {number}", placement, self._corrected(candidate, errors))
@@ -84,9 +83,8 @@ class Chooser:
         best = self._best()
         if original and _IN_DOUBT < best.timing.step_us / original.timing.step_us < 1:
             self._run_again(original, best)
-        is_better = not original or best.timing.is_clearly_below(original.timing)
-        kept = best if is_better or not original else original
-        self._remarks += self._why(kept, original, planner, candidates, whole)
+        kept = best if not original or best.timing.is_clearly_below(original.timing) else original
+        remarks = self._why(kept, original, planner, candidates, whole)
         return Choice(
             self._step,
             self._tried,
@@ -94,7 +92,7 @@ class Chooser:
             kept,
             self._limits,
             planner.on_one_task(self._tasks[0]),
-            self._remarks,
+            remarks,
         )
 
     def _measure(self) -> tuple[Planner, Measured]:
@@ -127,10 +125,7 @@ class Chooser:
         op_us = costs.of_ops(result.nodes, [ops for _, _, ops in calls], paces)
         planner = Planner(result.nodes, op_us, cluster, self._tasks)
         # Before the first op on a server, a call hands out its work; after the last, it takes about as long.
-        lead_in = [
-            min(op.start for op in [op for op in ops if op.task != HOME] or ops) - start
-            for start, _, ops in calls
-        ]
+        lead_in = [min(op.start for op in ops if op.task != HOME) - start for start, _, ops in calls]
         planner.calibrate(
             timing.step_us, max(result.probe.call_us, statistics.median(lead_in)) + timing.gap_us
         )

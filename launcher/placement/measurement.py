@@ -45,11 +45,12 @@ class Measurement:
         calls, gaps = list[float](), list[int]()
         for batch in (each for each in self._events if isinstance(each, Steps)):
             for own in (each for each in batch.calls if each.name == step):
-                states = own.states or [CallState.PLAIN] * len(own.micros)
                 calls += [
-                    us for us, state in zip(own.micros, states, strict=True) if state == CallState.PLAIN
+                    us
+                    for us, state in zip(own.micros, own.all_states, strict=True)
+                    if state == CallState.PLAIN
                 ]
-                gaps += map(sum, ((gap.python, gap.input) for gap in own.gaps))
+                gaps += [gap.python + gap.input for gap in own.gaps]
         peaks = {each.task: each.peak_rss_mb * 1e6 for each in self._events if isinstance(each, Exited)}
         return Timing(calls[len(calls) // 5 :], statistics.median(gaps or [0]), peaks) if calls else None
 

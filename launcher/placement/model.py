@@ -19,9 +19,13 @@ class Trial(Struct, omit_defaults=True):
     """A start of the script that ends after a few steps."""
 
     number: int
-    measures: bool = False  # its first steps op by op, and then the cluster
     spread: dict[str, float] = {}  # Variables are dealt out over these tasks, in these proportions.
     step: str = ""  # the one that was measured
+
+    @property
+    def measures(self) -> bool:
+        """Its first steps op by op, and then the cluster."""
+        return not self.step
 
 
 # home: it needs the script's process. constant: TensorFlow folds it before the step runs.

@@ -107,8 +107,9 @@ class Planner:
 
     def _partition(self, grouped: _Grouped, found: search.Found) -> frozenset[frozenset[int]]:
         """Placements that differ only in the tasks' names, or in trifles, are not worth a run each."""
-        work = self._work(grouped)
-        weighty = [unit for unit, size in enumerate(work[:-1]) if size > 0.03 * sum(work)] or [0]
+        work = grouped.load.work_by_unit
+        least = 0.03 * sum(work)
+        weighty = [unit for unit, size in enumerate(work[:-1]) if size > least] or [0]
         tasks = {found.assignment[unit] for unit in weighty}
         return frozenset(
             frozenset(unit for unit in weighty if found.assignment[unit] == task) for task in tasks
@@ -126,7 +127,7 @@ class Planner:
         return scope.weights == root.weights > 0 or scope.cost > 0.9 * root.cost
 
     def _finer(self, grouped: _Grouped) -> list[Scope] | None:
-        work, limit = self._work(grouped), min(self.cluster.limits)
+        work, limit = grouped.load.work_by_unit, min(self.cluster.limits)
         units = {name: unit for unit, name in enumerate(grouped.names)}
         scopes: list[Scope] = []
         for scope in grouped.scopes:
@@ -136,12 +137,6 @@ class Planner:
             )
             scopes += (is_large and self._tree.parts(scope)) or [scope]
         return scopes if scopes != grouped.scopes and len(scopes) <= _MOST_GROUPS else None
-
-    def _work(self, grouped: _Grouped) -> list[float]:
-        work = [0.0] * len(grouped.load.memory)
-        for unit, micros in zip(grouped.load.units, grouped.load.work, strict=True):
-            work[unit] += micros
-        return work
 
     def _group(self, scopes: list[Scope]) -> _Grouped:
         keys = grouping.keys(self._loose, Names(map(self._tree.name, scopes)), keeps_devices=False)

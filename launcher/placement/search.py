@@ -42,11 +42,10 @@ class _Search:
         self._load, self._cluster, self._count = load, cluster, len(load.memory) - 1
         self._tries = min(_MOST_TRIES, max(_LEAST_TRIES, effort // max(1, load.size)))
         self._tried: dict[tuple[int, ...], Found] = {}
-        self._work = [0.0] * (self._count + 1)
+        self._work = load.work_by_unit
         self._sent: list[Counter[int]] = [Counter() for _ in self._work]  # microseconds, by the other unit
         wire = cluster.wires[0][min(1, cluster.servers - 1)]
-        for unit, work, outputs in zip(load.units, load.work, load.outputs, strict=True):
-            self._work[unit] += work
+        for unit, outputs in zip(load.units, load.outputs, strict=True):
             for size, users in outputs:
                 for other in {load.units[user] for user in users if size >= 0} - {unit, self._count}:
                     cost = round(wire.cpu + size * (wire.cpu_per_byte + wire.per_byte))

@@ -1,5 +1,6 @@
 """How long a step would take, given a task for each unit of the graph. Pure and deterministic."""
 
+import functools
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -44,6 +45,13 @@ class Workload:
     work: list[float] = field(default_factory=list)
     outputs: list[list[tuple[int, list[int]]]] = field(default_factory=list)  # bytes, and who waits for them
     waits: list[int] = field(default_factory=list)
+
+    @functools.cached_property
+    def work_by_unit(self) -> list[float]:
+        found = [0.0] * len(self.memory)
+        for unit, micros in zip(self.units, self.work, strict=True):
+            found[unit] += micros
+        return found
 
     @property
     def size(self) -> int:

@@ -45,8 +45,7 @@ class Document:
         """Mistakes in it are then told by the label, and not by a line."""
         self._labels[node] = label
         if node.start_mark and not isinstance(node, yaml.ScalarNode):
-            is_mapping = isinstance(node, yaml.MappingNode)
-            for child in [part for pair in node.value for part in pair] if is_mapping else node.value:
+            for child in _children(node):
                 self.label(child, label)
         return node
 
@@ -108,8 +107,7 @@ class Document:
             if isinstance(node, yaml.ScalarNode):
                 characters = len(node.value)
             else:
-                is_mapping = isinstance(node, yaml.MappingNode)
-                for child in [part for pair in node.value for part in pair] if is_mapping else node.value:
+                for child in _children(node):
                     more_values, more_characters = self._weigh(child, depth + 1)
                     values, characters = values + more_values, characters + more_characters
             if values > MAX_VALUES or characters > MAX_EXPANDED_BYTES:
@@ -120,6 +118,11 @@ class Document:
 
 def is_null(node: yaml.Node) -> bool:
     return node.tag.endswith(":null")
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    is_mapping = isinstance(node, yaml.MappingNode)
+    return [part for pair in node.value for part in pair] if is_mapping else list(node.value)
 
 
 def _explain(error: yaml.MarkedYAMLError, source: bytes) -> str:

@@ -11,8 +11,7 @@ class Source:
     """A script's folder is the one that it is in. A module's or a command's is the working directory."""
 
     def __init__(self, kind: ProgramKind, name: str) -> None:
-        self.name, self.cwd = name, Path.cwd()
-        self.folder = self.cwd
+        self.folder = self.cwd = Path.cwd()
         self.file: Path | None = None  # what `name` is a path to
         self.module_root: Path | None = None
         self.needed: list[Path] = []

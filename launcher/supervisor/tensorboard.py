@@ -42,10 +42,9 @@ class Summaries:
             for (before_s, value), step in zip(points, batch.metric_steps.get(name, ()), strict=False)
         ]
         for calls in batch.calls:
-            states = calls.states or [CallState.PLAIN] * len(calls.micros)
             warm = [
                 micros
-                for micros, state in zip(calls.micros, states, strict=False)
+                for micros, state in zip(calls.micros, calls.all_states, strict=False)
                 if state != CallState.WARMING
             ]
             if warm:

@@ -38,7 +38,7 @@ class Trials:
         self._count += 1
         self._spawner.placement, self._spawner.trial = (
             placement,
-            Trial(self._count, not step, spread or {}, step),
+            Trial(self._count, spread or {}, step),
         )
         earlier, start = list(self._folder.events(RunBegan, Clock)), self._folder.event_log.stat().st_size
         if (outcome := self._play(Policy(self._cluster, keeps_hosts=True))).exit_code:

@@ -61,7 +61,7 @@ class Tally:
         if not calls.micros:
             return
         self.knows_states |= bool(calls.states)
-        states = calls.states or [CallState.PLAIN] * len(calls.micros)
+        states = calls.all_states
         inputs = calls.inputs or [0] * len(calls.micros)
         repeats = range(not self.is_warm, len(calls.micros))
         for state in set(states):

@@ -17,18 +17,14 @@ def install(placer: Placer) -> None:
     eager.wait_for_each_op()
     has_begun = False
 
-    def connect() -> None:
-        nonlocal has_begun
-        if not has_begun:
-            has_begun = True
-            with context.eager_mode():
-                eager.connect(placer.cluster, {})
-
     @around(context.Context, "ensure_initialized")
     def start(original: Function, own: Any) -> None:
         """As late as can be, since the script may first set threads and devices."""
+        nonlocal has_begun
         if not has_begun and context.default_execution_mode == context.EAGER_MODE:
-            connect()
+            has_begun = True
+            with context.eager_mode():
+                eager.connect(placer.cluster, {})
         original(own)
 
     is_ours = False

@@ -75,8 +75,12 @@ class Description:
         self._add(graph.get_operations(), scopes.in_function(graph), replace)
 
     def _lay_in(self, op: Any, held: Callable[[Any], Held | None]) -> bool:
-        inner = getattr(cost.inner_graphs(op)[-1], "inputs", None) and cost.inner_graphs(op)[-1]
-        if not inner or cost.is_compiled(op) or (op.type.endswith("While") and not _trains(inner)):
+        inner = cost.inner_graphs(op)[-1]
+        if (
+            not getattr(inner, "inputs", None)
+            or cost.is_compiled(op)
+            or (op.type.endswith("While") and not _trains(inner))
+        ):
             return False
         for own, given in zip(inner.inputs, op.inputs, strict=False):
             if found := self._tensors.get((given.op, given.value_index)):
