@@ -1,9 +1,13 @@
 import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
-from harness import Workspace
+from harness import Workspace, wait_for
+from two_hosts import UNSHARED, leftovers, say
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
@@ -19,6 +23,22 @@ def work(tmp_path):
     """A folder to launch in. Every test that uses it also checks that no process is left."""
     with Workspace(tmp_path) as workspace:
         yield workspace
+
+
+@pytest.fixture
+def nothing_is_left_on_any_host(work):
+    yield
+    wait_for(lambda: not leftovers(), 5)
+    if shutil.which("squeue"):
+        wait_for(lambda: not say("squeue", "--noheader", "--me"), 60)
+
+
+@pytest.fixture
+def unshared():
+    if not UNSHARED.is_dir():
+        pytest.skip(f"{UNSHARED} is not a folder that each host has for itself")
+    with tempfile.TemporaryDirectory(dir=UNSHARED) as folder:
+        yield Path(folder)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,113 @@
+"""What only Slurm has: its queue, its signals and requeueing."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from harness import ENDLESS, JOBS, LAUNCH, ROOT, SPECS, wait_for
+from two_hosts import FIRST, ON_HOSTS, SECOND, needs_slurm, say, spec
+
+pytestmark = ON_HOSTS
+CHECKPOINTING = """
+    import signal, sys, time
+    def checkpoint(*_):
+        print("saving")
+        time.sleep(2)
+        sys.exit(print("saved"))
+    signal.signal(signal.SIGTERM, checkpoint)
+    print("running")
+    time.sleep(1000)
+"""
+
+
+@needs_slurm
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_place_in_the_queue_is_shown_and_given_up(work, number):
+    hog = say("sbatch", "--parsable", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 100")
+    try:
+        wait_for(lambda: say("squeue", "--noheader", "--states=RUNNING"))
+        run = work.launch(spec("slurm", "local"), ENDLESS).until("is number 1 in the queue")
+        run.process.send_signal(number)
+        run.ends(130 if number == signal.SIGINT else -9, within=5)
+        wait_for(lambda: say("squeue", "--noheader", "--format=%i") == hog, 5)
+    finally:
+        say("scancel", hog)
+
+
+@needs_slurm
+def test_an_impossible_request_is_refused_in_slurms_words(work):
+    run = work.launch("{cluster: {local: 1}, backend: slurm, slurm: {partition: nonesuch}}", "").ends(69)
+    assert "invalid partition" in run.stderr.lower()
+
+
+@needs_slurm
+def test_the_time_limit_gives_scripts_their_grace_period(work):
+    run = work.launch(spec("slurm", "worker"), CHECKPOINTING).until("running", 2)
+    say("scontrol", "update", f"JobId={say('squeue', '--noheader', '--me', '--format=%i')}", "EndTime=now+1")
+    assert run.ends(143, within=90).report["status"] == "interrupted"
+    assert all(run.log(name).endswith("saving\nsaved\n") for name in ("worker-0", "worker-1"))
+
+
+@needs_slurm
+def test_scancel_of_the_sbatch_example_lets_the_job_checkpoint_through_its_servers(work):
+    (work.path / "cluster_specs").symlink_to(SPECS)
+    env = {"PATH": f"{Path(LAUNCH).parent}:{os.environ['PATH']}"}
+    command = [
+        "sbatch",
+        "--parsable",
+        ROOT / "cluster_specs/slurm.sbatch",
+        JOBS / "char_lstm.py",
+        "--steps=99999",
+    ]
+    job = work.start(command, env=env).ends().stdout.strip()
+    folder = work.path / "runs" / "latest"
+    try:
+        wait_for((folder / "char_lstm.npz").exists)
+    finally:
+        say("scancel", job)
+    wait_for((folder / "trace.json").exists, 20)
+    report = json.loads((folder / "report.json").read_text())
+    assert (report["status"], report["failure"]) == ("interrupted", None)
+    assert {task["host"] for task in report["tasks"]} == {FIRST, SECOND, "localhost"}
+    assert "stopped after step" in (folder / "logs" / "coordinator.log").read_text()
+    wait_for(lambda: not work.processes(), 10)
+
+
+@needs_slurm
+def test_scancel_with_a_user_signal_asks_each_script_once(work):
+    job = """
+        import signal, time
+        heard = []
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+        print("running")
+        while not heard:
+            time.sleep(0.05)
+        time.sleep(1)
+        print("heard", len(heard))
+    """
+    run = work.launch(spec("slurm", "worker"), job).until("running", 2)
+    say("scancel", "--signal=USR1", say("squeue", "--noheader", "--me", "--format=%i"))
+    run.ends()
+    assert all(run.log(name).endswith("heard 1\n") for name in ("worker-0", "worker-1"))
+
+
+@needs_slurm
+def test_a_requeued_job_resumes_by_itself(work):
+    job = (
+        "import os, time; print('attempt', n := os.environ['LAUNCH_ATTEMPT']); time.sleep(1000 * (n == '0'))"
+    )
+    command = f"exec {LAUNCH} {work.write('spec.yaml', spec('slurm', 'worker'))} {work.write('job.py', job)}"
+    number = work.start(["sbatch", "--parsable", "--requeue", "-N2", "--wrap", command]).ends().stdout.strip()
+    log = work.path / "runs" / "latest" / "logs" / "worker-1.log"
+    try:
+        wait_for(lambda: log.exists() and "attempt 0" in log.read_text())
+        say("scontrol", "requeue", number)
+        wait_for(lambda: say("squeue", "--noheader", f"--jobs={number}", "--format=%T") == "PENDING")
+        say("scontrol", "update", f"JobId={number}", "StartTime=now")  # Slurm would wait two minutes.
+        wait_for(lambda: not say("squeue", "--noheader", "--me"), 200)
+    finally:
+        say("scancel", number)
+    assert log.read_text() == "attempt 0\nattempt 1\n"
+    assert len(list((work.path / "runs").iterdir())) == 2

@@ -1,0 +1,116 @@
+"""Hosts that do not share our disk: the job goes there, and its files come back."""
+
+import getpass
+import json
+import shlex
+import signal
+
+from harness import wait_for
+from test_keras_workers import RESUMING
+from test_placing import SESSION
+from two_hosts import FIRST, ON_HOSTS, both_backends, leftovers, say, spec
+
+pytestmark = ON_HOSTS
+
+
+def test_without_a_shared_disk_the_job_is_sent_and_its_files_come_back_after_a_restart(work, unshared):
+    job = """
+        import os, socket, sys
+        import helper
+        mark = os.path.join(os.environ["LAUNCH_RUN_DIR"], "checkpoint")
+        if os.environ["LAUNCH_ATTEMPT"] == "0":
+            print(socket.gethostname(), file=open(mark, "w"), flush=True)
+            os.kill(os.getpid(), 9)
+        print(sorted(os.listdir("code")), open("code/data/kept.txt").read(), open(mark).read(), os.getcwd())
+        open("result.txt", "w").write("made there")
+    """
+    files = {"job.py": job, "helper.py": "", "data/kept.txt": "kept", "big.bin": "", ".gitignore": "*.bin"}
+    for name, text in files.items():
+        work.write(unshared / "code" / name, text)
+    work.write(
+        unshared / "spec.yaml",
+        f"cluster: {{worker: [{FIRST}]}}\nrestarts: 1\nenv: {{PYTHONDONTWRITEBYTECODE: 1}}",
+    )
+    listing, far_cwd = work.command("spec.yaml", "code/job.py", cwd=unshared).ends().stdout.splitlines()
+    assert listing == f"['.gitignore', 'data', 'helper.py', 'job.py'] kept {FIRST}"
+    returned = unshared / "runs" / "latest" / "hosts" / FIRST
+    assert {str(path.relative_to(returned)) for path in returned.rglob("*.*")} == {"job/result.txt"}
+    assert (returned / "run" / "checkpoint").read_text() == f"{FIRST}\n"
+    assert say("ssh", FIRST, f"test -e {shlex.quote(far_cwd.strip())} || echo gone") == "gone"
+
+
+def test_keras_resumes_and_loads_what_it_saved_without_a_shared_disk(work, unshared):
+    work.write(unshared / "job.py", RESUMING)
+    work.write(unshared / "spec.yaml", spec("ssh", "worker", "data_parallel: true\nrestarts: 1"))
+    run = work.command("spec.yaml", "job.py", cwd=unshared).ends()
+    assert run.stdout == "epochs [3, 4] equal True\n"
+    assert "[worker:1] epochs [3, 4] equal True" in run.stderr
+    assert (unshared / "runs" / "latest" / "hosts" / FIRST / "job" / "model.keras").exists()
+
+
+@both_backends
+def test_a_package_is_sent_and_a_resumed_run_finds_its_files_again(work, unshared, backend):
+    job = """
+        import os, pathlib
+        from . import version
+        folder, attempt = pathlib.Path(os.environ["LAUNCH_RUN_DIR"]), os.environ["LAUNCH_ATTEMPT"]
+        print(version.NAME, os.environ["ID"], [path.name for path in folder.glob("*.ckpt")], folder)
+        for path in folder.glob("*.ckpt"):
+            path.unlink()
+        (folder / f"{attempt}.ckpt").touch()
+    """
+    for name, text in {"__init__.py": "", "train.py": job, "version.py": "NAME = 'old'"}.items():
+        work.write(unshared / "src" / "pkg" / name, text)
+    work.write(unshared / "spec.yaml", spec(backend, "worker", "task_env: {ID: $job_name-$task_index}"))
+    options = {"cwd": unshared, "env": {"PYTHONPATH": "src"}}
+    first = work.command("spec.yaml", "-m", "pkg.train", **options).ends().stdout
+    assert first.startswith("old worker-0 [] ")
+    work.write(unshared / "src" / "pkg" / "version.py", "NAME = 'mended'")
+    second = work.command("--resume", "runs/latest", **options).ends().stdout
+    assert second == first.replace("old worker-0 []", "mended worker-0 ['0.ckpt']")
+    assert [path.name for path in (unshared / "runs" / "latest" / "hosts").rglob("*.*")] == ["1.ckpt"] * 2
+
+
+def test_a_killed_run_resumes_with_the_files_that_stayed_and_a_wrapper_that_was_edited(work, unshared):
+    wrapper = work.write(unshared / "run.sh", "#!/bin/sh\necho kept > state\necho running\nsleep 987")
+    wrapper.chmod(0o755)
+    work.write(unshared / "state", "as sent")
+    work.write(unshared / "spec.yaml", f"cluster: {{worker: [{getpass.getuser()}@{FIRST}]}}")
+    work.command("--no-python", "spec.yaml", "./run.sh", cwd=unshared).until("running").process.kill()
+    wait_for(lambda: not leftovers())
+    wrapper.write_text("#!/bin/sh\ncat state")
+    assert work.command("--resume", "runs/latest", cwd=unshared).ends().stdout == "kept\n"
+    assert [path.name for path in (unshared / "runs/latest/hosts" / FIRST / "job").iterdir()] == ["state"]
+
+
+@both_backends
+def test_a_placement_needs_no_shared_disk_and_is_kept_by_a_resumed_run(work, unshared, backend):
+    work.write(unshared / "job.py", SESSION)
+    work.write(unshared / "spec.yaml", spec(backend, "local"))
+    work.write(unshared / "mine.yaml", "upper: local:1")
+    words = ["--placement", "mine.yaml"] if backend == "ssh" else ["place"]
+    run = work.command(*words, "spec.yaml", "job.py", "saved", cwd=unshared).ends()
+    if backend == "slurm":
+        assert "the original" in run.stdout
+        assert run.stderr.count("Slurm job") <= 2  # One allocation serves all its runs.
+    else:
+        (unshared / "mine.yaml").unlink()
+        assert work.command("--resume", "runs/latest", cwd=unshared).ends().stdout == run.stdout
+        assert "/job:local/task:1" in json.loads(run.stdout)[1]["upper/w"]
+        assert (unshared / "saved.data-00000-of-00001").exists()
+
+
+def test_a_folder_over_the_limit_is_refused(work, unshared):
+    with open(unshared / "weights.bin", "wb") as file:
+        file.truncate(200_000_000)
+    run = work.launch(spec("ssh", "worker"), work.write(unshared / "job.py", "")).ends(2)
+    assert "weights.bin alone is 200 MB" in run.stderr
+
+
+def test_ctrl_c_between_attempts_brings_a_hosts_files_back(work, unshared):
+    work.write(unshared / "job.py", "import os\nprint(1, file=open('made', 'a'), flush=True)\nos.abort()")
+    work.write(unshared / "spec.yaml", f"cluster: {{worker: [{FIRST}]}}\nrestarts: 9")
+    run = work.command("spec.yaml", "job.py", cwd=unshared).until("Restart 3 of 9")
+    run.process.send_signal(signal.SIGINT)
+    assert f"the files that the job wrote on {FIRST} are in" in run.ends(130).stderr
+    assert (unshared / "runs" / "latest" / "hosts" / FIRST / "job" / "made").read_text().startswith("1\n" * 3)
