@@ -225,6 +225,7 @@ class Trace(Event):
     transfers: list[Transfer]
     inputs: dict[str, list[str]]
     truncated: bool = False
+    used_gpu: bool = False  # Then an op's time may be only that of starting its kernel.
 
 
 class Profile(Event):
@@ -242,6 +243,7 @@ class Profile(Event):
     truncated: bool = False
     unfinished: list[Interval] = []  # calls that were under way when it closed
     stages: dict[str, int] = {}  # each tf.data stage's own microseconds, by its path from the last stage
+    used_gpu: bool = False
 
 
 class Training(Event):

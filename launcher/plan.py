@@ -4,13 +4,13 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from launcher.errors import InputError
+from launcher import gpus
 from launcher.events import Planned
 from launcher.protocol import Hello, Process
 from launcher.spec import Address, Job, Spec
@@ -156,7 +156,7 @@ def processes(
     """What one host runs. A command's own words come first, as in `bash run.sh`."""
     here = [task for task in planned if task.machine == machine and task.run != "attached"]
     share = threads(spec, here, host.cores)
-    gpus = _gpus(spec, here, host)
+    gpu_variables = gpus.variables({task.name: _gpu_wish(spec, task) for task in here}, host)
     cpus = pinned(spec, here, host)
     session_target = target(planned, addresses)
     result = []
@@ -169,11 +169,10 @@ def processes(
             "TF_NUM_INTEROP_THREADS": str(max(_LEAST_INTER_OP_THREADS, job.threads or share)),
         }
         own = {name: value for name, value in own.items() if job.threads or name not in env | host.env}
-        if task.name in gpus:
-            own["CUDA_VISIBLE_DEVICES"] = gpus[task.name]
         args, templates = None, spec.task_env | job.task_env
         jobs = cluster(planned, addresses, task.job) if templates or task.run == "script" else {}
         own |= {name: _fill(text, task, jobs) for name, text in templates.items()}
+        own |= gpu_variables[task.name]
         if task.run == "script":
             role = {"task": {"type": task.job, "index": task.index}} if task.job else {}
             own |= {
@@ -190,25 +189,11 @@ def processes(
     return result
 
 
-def _gpus(spec: Spec, here: Sequence[Task], host: Hello) -> dict[str, str]:
-    """CUDA_VISIBLE_DEVICES by task. Once a job asks for GPUs, the others see none, or they'd fill them."""
-    asked = {task.name: spec.cluster.get(task.job, Job(1)).gpus for task in here}
-    needed = sum(filter(None, asked.values()))
-    allowed = (host.env | spec.env).get("CUDA_VISIBLE_DEVICES")
-    ids: Iterator[str] = map(str, itertools.count())
-    if allowed is not None:
-        listed = [gpu.strip() for gpu in allowed.split(",") if gpu.strip() not in ("", "-1")]
-        if len(listed) < needed:
-            raise InputError(
-                f"the tasks on {host.hostname} ask for {needed} GPUs, but CUDA_VISIBLE_DEVICES "
-                f"allows {len(listed)}; lower `gpus` or allow more"
-            )
-        ids = iter(listed)
-    return {
-        name: ",".join(itertools.islice(ids, count or 0))
-        for name, count in asked.items()
-        if needed or count is not None
-    }
+def _gpu_wish(spec: Spec, task: Task) -> gpus.Wish:
+    job = spec.cluster.get(task.job, Job(1))
+    own = job.env | {name: _fill(text, task, {}) for name, text in (spec.task_env | job.task_env).items()}
+    shares_training = spec.data_parallel and task.job in TRAINING_JOBS
+    return gpus.Wish(job.gpus, spec.env | own, gpus.VISIBLE in own, shares_training)
 
 
 def _fill(text: str, task: Task, jobs: Cluster) -> str:

@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+import time
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from launcher.placement.model import Placement, Trial
 Stream = Literal["stdout", "stderr"]
 # How schedulers ask for a checkpoint. They go to the scripts, and the run goes on.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_LONGEST_QUEUE = 64
 
 
 class Process(Struct):
@@ -58,15 +60,19 @@ class Reserve(Message):
     ports: dict[str, int | None]
     run_id: str
     fingerprints: dict[str, str]  # by path, to learn which disks are shared
+    is_lasting: bool = True  # Or what stays on the host is lost.
 
 
 class File(Message):
-    """A piece of a file, in either direction."""
+    """A piece of a file, an empty folder or a symbolic link, in either direction."""
 
     name: bytes
-    offset: int
-    data: bytes
-    executable: bool
+    offset: int = 0
+    data: bytes = b""
+    executable: bool = False
+    modified_ns: int = 0
+    is_folder: bool = False
+    link: bytes = b""
     is_output: bool = False  # The job wrote it before the run was resumed.
 
 
@@ -200,6 +206,7 @@ class Hello(Message):
     tensorflow: str | None = None
     caller: str | None = None  # our address, as its sshd sees it
     cpus: list[int] = []  # those that tasks can be pinned to, the threads of one core side by side
+    gpus: list[str] = []  # as CUDA_VISIBLE_DEVICES names them
 
 
 class Pong(Message):
@@ -342,6 +349,12 @@ class Outbox:
 
     def send_encoded(self, line: bytes) -> None:
         self._queue.put(line)
+
+    def send_in_turn(self, message: Message) -> None:
+        """For more than memory would hold."""
+        while self._queue.qsize() > _LONGEST_QUEUE and self._thread.is_alive():
+            time.sleep(0.005)
+        self.send(message)
 
     def close(self, timeout: float = 0) -> None:
         self._queue.put(None)

@@ -4,14 +4,16 @@ import contextlib
 import os
 import re
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
 from launcher import __version__, protocol
-from launcher.agent import versions
+from launcher.agent import cgroups, versions
 
 _REPORTED_ENV = (
     "CUDA_VISIBLE_DEVICES",
+    "TF_FORCE_GPU_ALLOW_GROWTH",
     "OMP_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
@@ -20,14 +22,28 @@ _REPORTED_ENV = (
 
 def hello() -> protocol.Hello:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # A container's CPU quota, if it has one.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, quota // period))
+    cores = min(cores, max(1, int(cgroups.quota_in_cores() or cores)))
     env = {name: os.environ[name] for name in _REPORTED_ENV if name in os.environ}
     caller = os.environ.get("SSH_CONNECTION", "").partition(" ")[0] or None
     return protocol.Hello(
-        socket.gethostname(), cores, env, __version__, versions.tensorflow(), caller, _cpus()
+        socket.gethostname(), cores, env, __version__, versions.tensorflow(), caller, _cpus(), _gpus()
     )
+
+
+def _gpus() -> list[str]:
+    """From the driver's own command, since a process that has touched CUDA cannot fork tasks."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            listed = subprocess.check_output(
+                ["nvidia-smi", "-L"],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                timeout=20,
+            )
+            whole = range(len(re.findall(r"^GPU \d+:", listed, re.MULTILINE)))
+            return re.findall(r"UUID: (MIG-[^)]+)", listed) or list(map(str, whole))
+    return []
 
 
 def _cpus() -> list[int]:

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 from launcher import protocol
@@ -35,7 +34,7 @@ def main() -> None:
     os.write(1, b"\n")  # Ends whatever a login shell printed.
     outbox = protocol.Outbox(os.dup(1))
     try:
-        Agent(outbox.send, reaper_alive, scratch).serve(patience_s)
+        Agent(outbox, reaper_alive, scratch).serve(patience_s)
     except Exception:
         traceback.print_exc()
     finally:
@@ -45,11 +44,11 @@ def main() -> None:
 
 
 class Agent:
-    def __init__(self, send: Callable[[Message], None], reaper_alive: int, scratch: str) -> None:
-        self._send, self._scratch = send, scratch
+    def __init__(self, outbox: protocol.Outbox, reaper_alive: int, scratch: str) -> None:
+        self._outbox, self._send, self._scratch = outbox, outbox.send, scratch
         self._selector = selectors.DefaultSelector()
         self._reservations = Reservations()
-        self._tasks = Tasks(self._selector, send)
+        self._tasks = Tasks(self._selector, self._send)
         self._probes: dict[str, protocol.Probe] = {}  # those that are wanted
         self._order_lines = protocol.Lines()
         self._heard = time.monotonic()
@@ -124,7 +123,7 @@ class Agent:
             except LaunchError as error:
                 self._send(protocol.Refused(str(error), task=task))
                 return
-        self._stage = stage = Stage(order.run_id)
+        self._stage = stage = Stage(order.run_id, order.is_lasting)
         shared = [
             path for path, mark in order.fingerprints.items() if mark and transfer.fingerprint(path) == mark
         ]
@@ -141,6 +140,7 @@ class Agent:
             Path(order.run_dir).mkdir(0o700, exist_ok=True)
         if not os.path.isdir(order.cwd):
             raise LaunchError(f"there is no folder {order.cwd}; make it, or change `workdir` in the spec")
+        self._reservations.make_way()
         self._tasks.spawn(order)
         # gRPC is slow to import, so that is done while the tasks import TensorFlow.
         in_background(importlib.import_module, "launcher.agent.probe")
@@ -149,7 +149,7 @@ class Agent:
         """We then leave unasked: once a job is cancelled, srun no longer passes on the end of stdin."""
         reaper.kill_descendants()
         stage = self._stage if self._stage and self._stage.is_filled else None
-        self._running = bool(stage and stage.send_output(self._send))
+        self._running = bool(stage and stage.send_output(self._outbox))
         self._send(protocol.Finish(with_files=self._running))
 
     def _hear_reaper(self, pipe: int) -> None:

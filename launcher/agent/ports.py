@@ -40,6 +40,11 @@ class Reservations:
             ) from None
         return held
 
+    def make_way(self) -> None:
+        """Before servers start. Only Linux lets them bind over a socket that has the very same address."""
+        while self._held and sys.platform != "linux":
+            self._held.pop().close()
+
     def _hold(self, sock: socket.socket) -> socket.socket:
         self._held.append(sock)
         return sock

@@ -1,12 +1,16 @@
 """How an agent starts on a host."""
 
-from launcher.backends.base import Backend
+from launcher.backends.base import Backend, Waiter
 from launcher.backends.slurm import SlurmBackend, batch_job, is_requeued
 from launcher.backends.ssh import SshBackend
 from launcher.spec import Spec
 
-__all__ = ["Backend", "batch_job", "for_spec", "is_requeued"]
+__all__ = ["Backend", "Waiter", "batch_job", "for_spec", "is_requeued"]
 
 
 def for_spec(spec: Spec) -> Backend:
+    if spec.backend == "kubernetes":
+        from launcher.backends.kubernetes import KubernetesBackend
+
+        return KubernetesBackend(spec)
     return {"ssh": SshBackend, "slurm": SlurmBackend}.get(spec.backend, Backend)(spec)

@@ -4,42 +4,78 @@ import shlex
 import socket
 import sys
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+from launcher import plan
+from launcher.backends.lines import Line, ProcessLine
 from launcher.plan import Task
 from launcher.protocol import Hello
 from launcher.spec import Address, Spec
 from launcher.spec.address import LOCALHOST
 
 # Not `-m`: the working directory must not shadow a module.
-_AGENT = "import sys; sys.path[:] = filter(None, sys.path); from launcher.agent.main import main; main()"
+BOOT = "import sys; sys.path[:] = filter(None, sys.path)"
+AGENT = f"{BOOT}; from launcher.agent.main import main; main()"
+
+
+class Waiter(NamedTuple):
+    keep_waiting: Callable[[str], bool]  # It takes any news, and says whether the run is still wanted.
+    warn: Callable[[str], None]
 
 
 class Backend:
     # Its scheduler signals every process of a job at once, and may do so twice.
     signals_every_process = False
     counted_tasks_run_on = ""  # if not on this machine
+    has_lasting_hosts = True  # What is written on one stays after the run.
+    needs_our_tensorflow = True
+    answers_within_s = 3  # at the end of an attempt
+    out_of_memory = "out of memory"
+    open_ports = "The servers' ports are open to the network, and take orders from anybody on it."
+    exposure = (
+        "warning: this cluster spans hosts, so its ports are open to its network, and TensorFlow runs "
+        "whatever anybody sends to them. Use a network that you trust."
+    )
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self.patience_s = spec.freeze_timeout  # that other hosts have with a silent launcher
 
-    def allocate(self, keep_waiting: Callable[[str], bool]) -> list[str]:
-        """The nodes for counted tasks. While it waits, it passes any news to `keep_waiting`."""
-        return []
+    def planned(self, with_script: bool = True) -> list[Task]:
+        """As far as it is known before anything is asked for."""
+        return plan.tasks(self.spec, with_script=with_script)
+
+    def request(self) -> str:
+        """What it would ask for, for people to read."""
+        return ""
+
+    def allocate(self, planned: list[Task], waiter: Waiter) -> list[Task]:
+        """The tasks on the hosts that they get. The answer is moot if the wait was called off."""
+        return planned
 
     def release(self) -> None:
         pass
 
+    def connect(self, machine: str) -> Line:
+        """To a new agent on another host."""
+        line = ProcessLine(self.agent_command(machine))
+        line.start()
+        return line
+
+    def task_env(self, task: Task, planned: list[Task]) -> dict[str, str]:
+        return {}
+
     def agent_command(self, machine: str) -> list[str]:
         if machine == LOCALHOST:
             # The pipe closes if the launcher dies, so silence only means that it was suspended.
-            return [sys.executable, "-c", _AGENT, "inf"]
+            return [sys.executable, "-c", AGENT, "inf"]
         python = self.spec.host(machine).python
         if python is None:
             own = shlex.quote(sys.executable)
             python = f'"$(test -x {own} && echo {own} || echo python3)"'
         else:
             python = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-        arguments = shlex.join(["-c", _AGENT, str(self.spec.freeze_timeout)])
+        arguments = shlex.join(["-c", AGENT, str(self.spec.freeze_timeout)])
         return self._on_host(machine, ["sh", "-c", f"exec {python} {arguments}"])
 
     def peer_host(self, task: Task, hosts: Mapping[str, Hello]) -> str:
@@ -67,6 +103,16 @@ class Backend:
         if code in (126, 127):
             return f"has no such Python ({last_line}); set `python` in the spec"
         return f"cannot start the agent: {last_line}"
+
+    def explain_end(self, machine: str, stderr: str) -> str:
+        return f"the agent on {machine} ended. {''.join(stderr.strip().splitlines()[-1:])}".strip()
+
+    def explain_silence(self, machine: str, seconds: float) -> str:
+        return f"{machine} has not answered for {seconds:g} s"
+
+    def whereabouts(self, machine: str) -> str:
+        """To follow the reason for a task's loss, where a host's name says too little."""
+        return ""
 
     def _on_host(self, machine: str, command: list[str]) -> list[str]:
         raise AssertionError(

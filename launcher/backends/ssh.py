@@ -2,12 +2,21 @@
 
 import functools
 import math
+import random
+import re
+import select
 import shlex
+import shutil
 import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
 
 from launcher.backends.base import Backend
+from launcher.backends.lines import Line, ProcessLine
+from launcher.errors import LaunchError
 from launcher.protocol import Hello
-from launcher.spec import Address
+from launcher.spec import Address, Spec
 
 _LONGEST_CONNECT_S = 15
 _SSH_FAILED = 255
@@ -15,9 +24,51 @@ _CURES = {
     "Host key verification failed": "run `ssh {0}` once, and check its key",
     "Permission denied": "`ssh {0}` must work without a password; add a key, or load yours with ssh-add",
 }
+# sshd drops callers at random once ten have not logged in yet, and behind a jump host they all call one.
+_LOGINS_AT_ONCE = 6
+_LONGEST_TURN_S = 3  # A host that is down must not hold up the others.
+_TRIES = 5
+_DROPPED = re.compile(r"exchange_identification|MaxStartups|Connection (closed|reset) by")
+
+
+class _PacedLine(ProcessLine):
+    def __init__(self, command: Sequence[str], turns: threading.Semaphore) -> None:
+        super().__init__(command)
+        self._turns = turns
+
+    def _output(self) -> Iterator[bytes]:
+        for tries in range(1, _TRIES + 1):
+            with self._turns:
+                if self._is_ended:
+                    return
+                self.start()
+                assert self.process and self.process.stdout
+                answer = select.poll()
+                answer.register(self.process.stdout, select.POLLIN)
+                answer.poll(1000 * _LONGEST_TURN_S)
+            yield from super()._output()
+            if self._has_spoken or tries == _TRIES or not _was_dropped(*self.ending()):
+                return
+            time.sleep(random.uniform(0.1, 0.3) * 2**tries)
+
+
+def _was_dropped(code: int | None, stderr: str) -> bool:
+    is_refusal = any(
+        sign in stderr for sign in (*_CURES, "open failed", "Could not resolve", "connect to host")
+    )
+    return code == _SSH_FAILED and bool(_DROPPED.search(stderr)) and not is_refusal
 
 
 class SshBackend(Backend):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._turns = threading.Semaphore(_LOGINS_AT_ONCE)
+
+    def connect(self, machine: str) -> Line:
+        if not shutil.which("ssh"):
+            raise LaunchError("cannot run ssh. Is it installed?")
+        return _PacedLine(self.agent_command(machine), self._turns)
+
     def explain_failure(self, machine: str, code: int | None, stderr: str) -> str:
         if code != _SSH_FAILED:
             return super().explain_failure(machine, code, stderr)
@@ -30,6 +81,7 @@ class SshBackend(Backend):
             "BatchMode": "yes",  # An unknown key or a password is an error, never a prompt.
             "ConnectTimeout": math.ceil(min(_LONGEST_CONNECT_S, self.spec.start_timeout / 2)),
             "RemoteCommand": "none",
+            "ClearAllForwardings": "yes",  # Two connections cannot both forward one port.
             # So that ssh itself ends if the link is cut after the launcher was killed.
             "ServerAliveInterval": math.ceil(self.spec.freeze_timeout / 2),
             "ServerAliveCountMax": 3,

@@ -1,18 +1,19 @@
 """What `launch check` prints."""
 
-from launcher import backends, plan
+from launcher import backends
 from launcher.spec import Spec
 from launcher.spec.address import LOCALHOST
 from launcher.text import columns, listing, plural
 
 
 def describe(spec: Spec) -> str:
-    planned, elsewhere = plan.tasks(spec), backends.for_spec(spec).counted_tasks_run_on
+    backend = backends.for_spec(spec)
+    planned, elsewhere = backend.planned(), backend.counted_tasks_run_on
     rows = [["task", "runs", "address", ""]]
     for task in planned:
         job = spec.cluster.get(task.job)
         address = str(task.address or "this machine")
-        if job and elsewhere and isinstance(job.tasks, int):
+        if elsewhere and (isinstance(job.tasks, int) if job else task.machine != LOCALHOST):
             address = elsewhere
         if task.address and not task.address.port:
             address += ", a free port"
@@ -33,5 +34,5 @@ def describe(spec: Spec) -> str:
     if spec.pin:
         lines.append("Each task is pinned to cores of its own.")
     if spec.expose or elsewhere or any(task.machine != LOCALHOST for task in planned):
-        lines.append("The servers' ports are open to the network, and take orders from anybody on it.")
-    return "\n".join([*lines, *spec.warnings()])
+        lines.append(backend.open_ports)
+    return "\n".join(filter(None, ["\n".join([*lines, *spec.warnings()]), backend.request().rstrip()]))

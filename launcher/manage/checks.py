@@ -75,6 +75,6 @@ def _is_elsewhere(request: Request) -> bool:
     """Another host may have what this machine lacks."""
     spec = request.spec
     hosts = {address.machine for job in spec.cluster.values() for address in job.addresses}
-    return bool(spec.python or spec.workdir or spec.hosts) or (
+    return bool(spec.python or spec.workdir or spec.hosts or spec.kubernetes.image) or (
         hosts != {LOCALHOST} and "/" not in request.script
     )

@@ -49,9 +49,7 @@ class Job(_Section, frozen=True):
     env: Env = {}
     args: Args = ()
     task_env: TaskEnv = {}
-    memory: Annotated[Bytes | None, Meta(description="For each task, such as 4GB: a limit for placement")] = (
-        None
-    )
+    memory: Annotated[Bytes | None, Meta(description="For each task, such as 4GB")] = None
     replace: Annotated[bool, Meta(description="A lost task comes back alone; it counts as a restart")] = False
     min_tasks: Annotated[
         Count | None, Meta(description="A restart may go on with this many, if hosts stay away")
@@ -83,12 +81,21 @@ class Slurm(_Section, frozen=True):
     flags: Annotated[tuple[str, ...], Meta(description="More options for salloc")] = ()
 
 
+class Kubernetes(_Section, frozen=True):
+    """Where the pods run, and what they are made of."""
+
+    image: Annotated[str | None, Meta(description="An image with this version of tf-launch")] = None
+    namespace: str | None = None
+    context: Annotated[str | None, Meta(description="A context of the kubeconfig")] = None
+    pod: Annotated[dict[str, Any], Meta(description="Merged into each pod's manifest")] = {}
+
+
 class Spec(_Section, frozen=True):
     """A TensorFlow cluster, for tf-launch."""
 
     cluster: Annotated[dict[str, Job], Meta(description="Job names and their tasks, as in a ClusterSpec")]
     backend: Annotated[
-        Literal["local", "ssh", "slurm", "attach"],
+        Literal["local", "ssh", "slurm", "kubernetes", "attach"],
         Meta(description="How tasks start; ssh is the default if a host is remote"),
     ] = "local"
     env: Env = {}
@@ -114,6 +121,7 @@ class Spec(_Section, frozen=True):
     workdir: Workdir = None
     hosts: Annotated[dict[str, Host], Meta(description="Settings for single hosts")] = {}
     slurm: Slurm = Slurm()
+    kubernetes: Kubernetes = Kubernetes()
 
     @property
     def attaches(self) -> bool:

@@ -11,7 +11,7 @@ import yaml
 from msgspec import inspect as types
 
 from launcher.errors import InputError
-from launcher.spec import forms, mistakes, overrides
+from launcher.spec import forms, mistakes, overrides, pods
 from launcher.spec.address import LOCALHOST, Address
 from launcher.spec.document import MAX_BYTES, Document, is_null
 from launcher.spec.model import (
@@ -69,6 +69,8 @@ class _Reader:
             self._refuse("cluster", "there are no tasks; add a job, such as `local: 4`")
         if "backend" not in self._nodes and any(a.machine != LOCALHOST for _, _, a in self._tasks(spec)):
             spec = msgspec.structs.replace(spec, backend="ssh")
+        if spec.backend == "kubernetes":
+            self._check_kubernetes(spec)
         self._check_tasks(spec)
         self._check_jobs(spec)
         if spec.data_parallel:
@@ -99,6 +101,8 @@ class _Reader:
                 return self._value(node, kind.types[0], key)
             case types.StructType():
                 return self._job(node, kind, key) if kind.cls is Job else self._section(node, kind, key)
+            case types.DictType(value_type=types.AnyType()):
+                return pods.read(self._document, node, key)
             case types.DictType():
                 return self._mapping(node, kind, key)
             case types.VarTupleType():
@@ -291,8 +295,26 @@ class _Reader:
                 self._refuse(f"hosts.{name}.address", "leave the port out; ports go under `cluster`")
             if host.user is not None and not re.fullmatch(forms.USER, host.user):
                 self._refuse(f"hosts.{name}.user", "this cannot be a user's name")
-        if "slurm" in self._nodes and "backend" not in self._nodes:
-            self._refuse("slurm", "these settings need `backend: slurm`; add that line")
+        for name in ("slurm", "kubernetes"):
+            if name in self._nodes and "backend" not in self._nodes:
+                self._refuse(name, f"these settings need `backend: {name}`; add that line")
+
+    def _check_kubernetes(self, spec: Spec) -> None:
+        if not spec.kubernetes.image:
+            self._refuse("backend", "pods need an image; add `kubernetes: {image: NAME}`")
+        for key, form in pods.NAMES.items():
+            if (name := getattr(spec.kubernetes, key)) is not None and not re.fullmatch(form, name):
+                self._refuse(f"kubernetes.{key}", f"'{shorten(name)}' cannot be the name of one")
+        for name, job in spec.cluster.items():
+            if not isinstance(job.tasks, int):
+                self._refuse(
+                    f"cluster.{name}",
+                    f"Kubernetes gives pods their addresses; write a count: {len(job.tasks)}",
+                )
+        if spec.hosts:
+            self._refuse("hosts", "pods are all alike; use `python`, `workdir` and `kubernetes.pod`")
+        if spec.pin:
+            self._refuse("pin", "a pod cannot know which cores are free; remove this, and give `threads`")
 
 
 def _holds_variables(node: yaml.Node) -> bool:

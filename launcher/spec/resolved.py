@@ -13,7 +13,7 @@ from launcher.spec.secrets import Redactor
 def to_yaml(spec: Spec, addresses: Mapping[str, list[str]], redactor: Redactor | None = None) -> bytes:
     data = to_data(spec, redactor or Redactor())
     for name, job in data["cluster"].items():
-        job["tasks"] = addresses.get(name, job["tasks"])
+        job["tasks"] = job["tasks"] if spec.backend == "kubernetes" else addresses.get(name, job["tasks"])
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True).encode()
 
 
@@ -28,7 +28,11 @@ def to_data(spec: Spec, redactor: Redactor | None) -> dict[str, Any]:
                 section[key] = {name: redactor.value(name, value) for name, value in section[key].items()}
             section["args"] = redactor.arguments(section["args"])
         data["slurm"]["flags"] = redactor.arguments(data["slurm"]["flags"])
-    return dict(_without_blanks(data))
+    pod = redactor.manifest(spec.kubernetes.pod) if redactor else spec.kubernetes.pod
+    data = _without_blanks(data | {"kubernetes": _without_blanks(data["kubernetes"])})
+    if pod:  # In a manifest, `{}` and null mean something.
+        data["kubernetes"]["pod"] = pod
+    return dict(data)
 
 
 def flattened(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

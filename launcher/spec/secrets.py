@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 REDACTED = "<redacted>"
 _SURE = r"secret|passw|passphrase|credential|apikey|accesskey|accountkey|token(?!s|i[sz])"
@@ -57,6 +58,17 @@ class Redactor:
                 parts.append(value if _SWITCH.fullmatch(value) else self._hide(value))
                 at += len(value)
         return "".join([*parts, text[at:]])
+
+    def manifest(self, part: Any) -> Any:
+        """Its keys only name secrets, as `secretName` does. A variable is a `name` and a `value`."""
+        if isinstance(part, list):
+            return list(map(self.manifest, part))
+        if not isinstance(part, dict):
+            return self.text(part) if isinstance(part, str) else part
+        kept = {key: self.manifest(value) for key, value in part.items()}
+        if isinstance(part.get("value"), str):
+            kept["value"] = self.value(str(part.get("name", "")), part["value"])
+        return kept
 
     def scrub(self, text: str) -> str:
         for secret in sorted(self._hidden, key=len, reverse=True):

@@ -1,5 +1,6 @@
 """Which files of the job's folder go to a host that cannot see it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,9 +15,13 @@ MOST_FILES = 20_000
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
+def repository_of(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+
 def files(folder: Path, needed: Sequence[Path]) -> list[Path]:
-    """All paths are absolute. Those that are `needed` are sent even if they are ignored."""
-    repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    """With the empty folders. All paths are absolute. Those that are `needed` go even if they are ignored."""
+    repository = repository_of(folder) or folder
     above = [each for each in reversed(folder.parents) if each.is_relative_to(repository)]
     sizes = {path: path.stat().st_size for path in needed}
     total = 0
@@ -41,13 +46,13 @@ def _walk(folder: Path, rules: Rules, ancestors: set[Path]) -> Iterator[Path]:
         if path.is_file():
             yield path
         elif path.is_dir() and not _is_never_needed(path) and path.resolve() not in ancestors:
-            yield from _walk(path, rules, ancestors)
+            yield from list(itertools.islice(_walk(path, rules, ancestors), MOST_FILES + 1)) or [path]
 
 
 def _rules(folder: Path) -> Rules:
-    if not (path := folder / ".gitignore").is_file():
-        return []
-    return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", "surrogateescape").splitlines()))]
+    paths = filter(Path.is_file, (folder / ".git" / "info" / "exclude", folder / ".gitignore"))
+    lines = [line for path in paths for line in path.read_text("utf-8-sig", "surrogateescape").splitlines()]
+    return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
 
 
 def _is_ignored(path: Path, rules: Rules) -> bool:

@@ -1,10 +1,12 @@
 """The job's own folder, and how to name the job in a copy of it."""
 
+import functools
 import os
 from pathlib import Path
 
 from launcher import program
 from launcher.events import ProgramKind
+from launcher.staging import selection
 
 
 class Source:
@@ -22,10 +24,16 @@ class Source:
             self.needed, root = list(filter(self._is_own, files)), program.root_of(name, files)
             self.module_root = root if self.needed and root.is_relative_to(self.cwd) else None
 
+    @functools.cached_property
+    def project(self) -> Path:
+        """A home that is a repository, for its dotfiles, is no project."""
+        repository = selection.repository_of(self.folder)
+        return repository if repository and not Path.home().is_relative_to(repository) else self.folder
+
     @property
     def root(self) -> Path:
         """Of the copy. It keeps its place below or above the working directory, so relative paths work."""
-        return self.cwd if self.folder.is_relative_to(self.cwd) else self.folder
+        return self.cwd if self.project.is_relative_to(self.cwd) else self.project
 
     @property
     def marker(self) -> str:

@@ -12,9 +12,11 @@ from launcher.errors import InputError
 from launcher.events import ProgramKind
 from launcher.run_folder import RunFolder
 from launcher.spec.address import LOCALHOST
-from launcher.staging import selection, transfer
+from launcher.staging import transfer
+from launcher.staging.copy import Copy
 from launcher.staging.source import Source
-from launcher.text import plural
+
+_GONE = "any files that the job wrote on {} were lost with it; a shared disk or a volume would keep them"
 
 
 class Workdir(NamedTuple):
@@ -34,13 +36,15 @@ class Staging:
         send: Callable[[str, bytes], None],
         say: Callable[[str], None],
         notice: Callable[[str], None],
+        has_lasting_hosts: bool,
     ) -> None:
+        self._has_lasting_hosts = has_lasting_hosts
         self._folder, self._send, self._say, self._notice = folder, send, say, notice
         self._here = Workdir(script, os.getcwd(), os.path.abspath(folder.path))
         self._source = Source(kind, script)
         self._run_marker = os.path.abspath(folder.file("spec.yaml"))
         self._stages: dict[str, str] = {}  # by host, while they hold what has not come back
-        self._has_copy: set[str] = set()
+        self._copied_to: dict[str, Path] = {}  # the stage, by host
         self._lent: dict[str, set[Path]] = {}  # output of earlier attempts that has not come back yet
         self._write_errors: dict[str, OSError] = {}
 
@@ -52,6 +56,8 @@ class Staging:
         """`cwd` is the spec's `workdir`."""
         workdir = self._here if host == LOCALHOST else self._place(host, reserved, runs_script, cwd)
         if workdir.staged:
+            if host in self._stages and not reserved.has_copy:
+                self._notice(_GONE.format(host))
             self._stages[host] = reserved.stage
             if not reserved.has_copy:
                 self._lend_earlier_output(host)
@@ -65,13 +71,20 @@ class Staging:
             self._stages.pop(host, None)  # If the host keeps its files, it has said so.
             if message.with_files:
                 for path in self._lent.pop(host, ()):  # The job has deleted it, as it does old checkpoints.
-                    path.unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):
+                        path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
                 self._send(host, protocol.encode(protocol.Discard()))
 
     def tell_what_stays(self) -> None:
         for host, stage in self._stages.items():
             why = self._write_errors.get(host, "the host was away at the end")
-            self._notice(f"any files that the job wrote on {host} stay in {host}:{stage}: {why}")
+            if self._has_lasting_hosts:
+                self._notice(f"any files that the job wrote on {host} stay in {host}:{stage}: {why}")
+            else:
+                self._notice(f"{_GONE.format(host)} ({why})")
+
+    def left_out(self, host: str, error: str) -> str | None:
+        return self._copy.left_out(error, self._copied_to[host]) if host in self._copied_to else None
 
     def _keep(self, host: str, piece: protocol.File) -> None:
         folder = self._folder.files_from(host)
@@ -85,9 +98,9 @@ class Staging:
 
     def _lend_earlier_output(self, host: str) -> None:
         folder = self._folder.files_from(host)
-        self._lent[host] = {path for path in folder.rglob("*") if path.is_file()}
+        self._lent[host] = set(transfer.entries(folder))
         for path in sorted(self._lent[host]):
-            for piece in _encoded(path, path.relative_to(folder), is_output=True):
+            for piece in _encoded(transfer.pieces(path, path.relative_to(folder), is_output=True)):
                 self._send(host, piece)
 
     def _place(
@@ -99,20 +112,23 @@ class Staging:
             return Workdir("", wanted or (cwd if cwd in shared else "~"), run_dir)
         if self._run_marker not in shared:
             run_dir = str(stage / "run")
-        if source.marker in shared:
+        # A file of an image may look the same as ours, but what is written beside it would be lost.
+        if source.marker in shared and (self._has_lasting_hosts or self._run_marker in shared):
             if wanted or cwd not in shared:
                 script, cwd = str(source.file or script), wanted or str(source.folder)
             return Workdir(
                 script, cwd, run_dir, self._run_marker not in shared, str(source.module_root or "")
             )
-        if not (reserved.has_copy and host in self._has_copy):
-            self._say(f"sending {source.folder} to {host}: {self._copy[1]}")
-            for piece in self._copy[0]:
+        if not (reserved.has_copy and host in self._copied_to):
+            if self._has_lasting_hosts or not self._copied_to:
+                where = host if self._has_lasting_hosts else "each script"
+                self._say(f"sending {self._copy.folder} to {where}: {self._copy}")
+            for piece in self._pieces:
                 self._send(host, piece)
-            self._has_copy.add(host)
+            self._copied_to[host] = stage
 
         def copied(path: Path) -> str:
-            return str(stage / "job" / path.relative_to(source.root))
+            return str(stage / self._copy.name_of(path))
 
         own_cwd = source.cwd if source.cwd.is_relative_to(source.root) else source.root
         if source.file and (wanted or os.path.isabs(script) or own_cwd != source.cwd):
@@ -121,18 +137,19 @@ class Staging:
         return Workdir(script, wanted or copied(own_cwd), run_dir, True, module_root)
 
     @functools.cached_property
-    def _copy(self) -> tuple[list[bytes], str]:
-        """Encoded once for all hosts."""
-        source = self._source
+    def _copy(self) -> Copy:
         with _reading():
-            paths = selection.files(source.folder, source.needed)
-        pieces = [each for path in paths for each in _encoded(path, "job" / path.relative_to(source.root))]
-        return pieces, plural(len(paths), "file")
+            return Copy(self._source)
+
+    @functools.cached_property
+    def _pieces(self) -> list[bytes]:
+        """Encoded once for all hosts."""
+        return _encoded(self._copy.pieces())
 
 
-def _encoded(path: Path, name: Path, is_output: bool = False) -> list[bytes]:
+def _encoded(pieces: Iterator[protocol.File]) -> list[bytes]:
     with _reading():
-        return list(map(protocol.encode, transfer.pieces(path, str(name), is_output)))
+        return list(map(protocol.encode, pieces))
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ class ClusterState:
             timeout = self.spec.freeze_timeout
             for name, silent_s in message.silent_s.items():
                 if silent_s > timeout and self.hosts[name].state is not HostState.CONNECTING:
-                    self.lose(self.hosts[name], f"{name} has not answered for {timeout:g} s")
+                    self.lose(self.hosts[name], self.backend.explain_silence(name, timeout))
 
     def _from_host(self, host: HostRecord, message: Message) -> None:
         match message, host.state:
@@ -89,8 +89,7 @@ class ClusterState:
             case orders.Closed() as closed, HostState.CONNECTING:
                 self.lose(host, self.backend.explain_failure(host.name, closed.code, closed.stderr))
             case orders.Closed() as closed, _:
-                last_line = "".join(closed.stderr.strip().splitlines()[-1:])
-                self.lose(host, f"the agent on {host.name} ended. {last_line}".strip())
+                self.lose(host, self.backend.explain_end(host.name, closed.stderr))
 
     def _from_task(self, task: TaskRecord, message: Message) -> None:
         was = task.state
@@ -100,11 +99,11 @@ class ClusterState:
             case protocol.Serving() if not task.is_script:
                 self.probe(task)
             case protocol.Lost() if was < State.FROZEN:
-                fault = blame.of_freeze(message, task)
+                fault = blame.of_freeze(message, task, self.backend.whereabouts(task.host))
             case protocol.Raised():
                 fault = blame.of_exception(message)
             case Exited() if was < State.RAISED:
-                fault = blame.of_exit(message, task)
+                fault = blame.of_exit(message, task, self.backend.out_of_memory)
         if fault:
             self.faults.append(fault)
 

@@ -34,9 +34,9 @@ class HostRecord:
 
 
 def mismatch(hello: protocol.Hello, versions: dict[str, str | None]) -> str | None:
-    """`versions` are this machine's."""
+    """`versions` are this machine's, of the packages that must match."""
     for package, theirs in (("tf-launch", hello.version), ("TensorFlow", hello.tensorflow)):
-        if theirs != (ours := versions[package]):
+        if theirs != (ours := versions.get(package, theirs)):
             found = f"{package} {theirs}" if theirs else f"no {package}"
             return f"has {found}, and this machine has {ours}; install that, or set `python` in the spec"
     return None

@@ -69,7 +69,7 @@ class Loop:
             self._links.ping()
             if (console := self._journal.console).is_live:
                 console.status(live.line(self._policy.phase, self._cluster, self._journal.ledger))
-        self._decide(orders.Tick(self._links.silent_s()))
+        self._decide(self._links.tick(is_patient=not self._policy.is_interrupted))
 
     def _take(self, message: Message, host: str) -> None:
         """Data goes where it belongs. The policy hears all that may bear on a decision."""

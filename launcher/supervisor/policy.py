@@ -32,7 +32,6 @@ _SETTLE_CONSEQUENCE_S = 2.3
 _SHORT_GRACE_S = 3
 _AFTER_FAULT_S = 1.5
 _LAST_PROBE_S = 2
-_HOSTS_ANSWER_S = 3
 
 
 class Phase(enum.IntEnum):
@@ -64,7 +63,7 @@ class Policy:
         self._back_off = BackOff()
         self._signal: int | None = None
         self._at_once = self._is_released = False
-        self._silent_s: dict[str, float] = {}
+        self._tick = orders.Tick()
         self._reset_attempt()
 
     def _reset_attempt(self) -> None:
@@ -115,7 +114,11 @@ class Policy:
             case orders.Flushed():
                 self._is_flushed = True
             case orders.Tick():
-                self._silent_s = message.silent_s
+                self._tick = message
+
+    @property
+    def is_interrupted(self) -> bool:
+        return bool(self._signal)
 
     @property
     def _elapsed_s(self) -> float:
@@ -245,6 +248,8 @@ class Policy:
         # Slurm signals every process at once, and a task may be heard dying before the signal is.
         if not self._signal:
             if self._elapsed_s < (_SETTLE_CONSEQUENCE_S if cause.consequence else _SETTLE_S):
+                return None
+            if cause.consequence and self._tick.is_in_doubt:
                 return None
             if self._can_replace():
                 self._restarts = self._replacements.begin(self._restarts)
@@ -377,9 +382,10 @@ class Policy:
 
     def _have_hosts_answered(self, state: HostState) -> bool:
         """Files take as long as they take, while the host keeps talking."""
+        backend = self.cluster.backend
         for host in self.cluster.hosts_in(state):
-            if min(self._elapsed_s, self._silent_s.get(host.name, 0)) > _HOSTS_ANSWER_S:
-                self.cluster.lose(host, f"{host.name} has not answered for {_HOSTS_ANSWER_S} s")
+            if min(self._elapsed_s, self._tick.silent_s.get(host.name, 0)) > backend.answers_within_s:
+                self.cluster.lose(host, backend.explain_silence(host.name, backend.answers_within_s))
         return not self.cluster.hosts_in(state)
 
     def _begin_ended(self) -> None:

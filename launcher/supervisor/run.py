@@ -29,10 +29,6 @@ from launcher.text import listing, plural
 _LOOK_FOR_STOP_S = 0.2
 _QUEUED_AFTER_S = 10
 _SUSPENDED = "\nlaunch: tasks on other hosts go on, and end if this stays stopped for {:g} s\n"
-_OPEN_PORTS = (
-    "warning: this cluster spans hosts, so its ports are open to its network, and TensorFlow runs "
-    "whatever anybody sends to them. Use a network that you trust."
-)
 Play = Callable[..., Outcome]  # a policy, to its end
 
 
@@ -54,7 +50,7 @@ class Run:
         self._run_id = (earlier.run and earlier.run.run_id) or _new_run_id()
         self._backend = backends.for_spec(request.spec)
         self._inbox: Inbox = queue.SimpleQueue()
-        self._is_released = self._is_queued = False
+        self._is_released = self._has_queued = False
         self.signals = Signals(self._post, self._backend.signals_every_process)
 
     def release(self) -> None:
@@ -99,21 +95,23 @@ class Run:
 
     def _run_cluster(self, on_ready: Callable[[plan.Cluster], None]) -> Outcome:
         spec, backend, journal = self._request.spec, self._backend, self._journal
-        nodes = backend.allocate(self._keep_waiting)
+        waiter = backends.Waiter(self._keep_waiting, self._console.warn)
+        planned = backend.allocate(backend.planned(with_script=bool(self._request.script)), waiter)
+        self._has_queued = True  # A later wait is for one host, and no place in a queue.
         if number := self.signals.first:
             return Outcome(128 + number, is_interrupted=True)
         if self._is_released:
             return Outcome()
-        planned = plan.tasks(spec, nodes, with_script=bool(self._request.script))
-        ours = {"tf-launch": launcher.__version__, "TensorFlow": versions.tensorflow()}
+        ours: dict[str, str | None] = {"tf-launch": launcher.__version__}
+        ours |= {"TensorFlow": versions.tensorflow()} if backend.needs_our_tensorflow else {}
         cluster, links = (
             ClusterState(spec, planned, backend, ours, self._earlier_lives),
             Links(backend, self._inbox),
         )
         self.signals.local_agent = links.local_pid
         if set(cluster.hosts) != {LOCALHOST}:
-            self._console.warn(_OPEN_PORTS)
-            self.signals.on_suspend = _SUSPENDED.format(spec.freeze_timeout)
+            self._console.warn(backend.exposure)
+            self.signals.on_suspend = _SUSPENDED.format(backend.patience_s)
         spawner = Spawner(self._request, cluster, links, journal, self._run_id)
 
         def play(policy: Policy, first: Message | None = None) -> Outcome:
@@ -125,7 +123,7 @@ class Run:
         finally:
             links.close()
         spawner.staging.tell_what_stays()
-        return outcome
+        return outcome._replace(failure=outcome.failure and spawner.with_missing_file(outcome.failure))
 
     def _conduct(self, cluster: ClusterState, links: Links, spawner: Spawner, play: Play) -> Outcome:
         count = plural(sum(bool(task.job) for task in cluster.planned), "task")
@@ -136,8 +134,8 @@ class Run:
     def _keep_waiting(self, status: str) -> bool:
         if status:
             self._console.say(status)
-        if not self._is_queued and time.time() - self._began > _QUEUED_AFTER_S:
-            self._is_queued = True
+        if not self._has_queued and time.time() - self._began > _QUEUED_AFTER_S:
+            self._has_queued = True
             self._journal.record(Queued())
         return not (self.signals.first or self._is_released)
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from launcher import plan, protocol
+from launcher.events import Failure
 from launcher.placement.model import Trial
 from launcher.spec import Address, resolved
 from launcher.spec.address import LOCALHOST
 from launcher.staging.workdirs import Staging
+from launcher.supervisor.causes import blame
 from launcher.supervisor.cluster import ClusterState
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.links import Links
@@ -29,10 +33,13 @@ class Spawner:
             links.send_encoded,
             journal.console.say,
             journal.notice,
+            cluster.backend.has_lasting_hosts,
         )
 
     def reservation(self, host: str, ports: dict[str, int | None]) -> protocol.Reserve:
-        return protocol.Reserve(ports, self._run_id, self.staging.fingerprints(host))
+        return protocol.Reserve(
+            ports, self._run_id, self.staging.fingerprints(host), self._cluster.backend.has_lasting_hosts
+        )
 
     def write_spec(self) -> None:
         jobs = plan.cluster(self._planned(), self._addresses(), "evaluator")
@@ -54,6 +61,11 @@ class Spawner:
             request.program == "command",
             self._cluster.earlier_lives,
         )
+        for process in here:
+            own = self._cluster.backend.task_env(self._cluster.tasks[process.task].plan, planned)
+            process.own_env = {
+                name: text for name, text in own.items() if name not in process.env
+            } | process.own_env
         if spec.pin:
             self._check_pins(host.hello, here)
         runs_script = any(process.args is not None for process in here)
@@ -80,6 +92,13 @@ class Spawner:
             trial=trial,
             module_root=workdir.module_root,
         )
+
+    def with_missing_file(self, failure: Failure) -> Failure:
+        """With the advice that a file was not sent, if that is what it failed on."""
+        task = self._cluster.tasks.get(failure.task or "")
+        evidence = "\n".join([failure.reason, *blame.last_lines(task, 3).splitlines()]) if task else ""
+        advice = task and not failure.diagnosis and self.staging.left_out(task.host, evidence)
+        return replace(failure, diagnosis=advice) if advice else failure
 
     def cluster_spec(self) -> plan.Cluster:
         return plan.cluster(self._planned(), self._addresses())

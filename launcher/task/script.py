@@ -15,7 +15,7 @@ from launcher.program import Home
 from launcher.protocol import Abandon, Exiting, Go, Lingering, Process, Raised
 from launcher.task import exceptions, hooks, imports, keras, main_module, spinning
 from launcher.task.channel import Channel
-from launcher.task.joining import chief, config, contexts, coordinators, servers, sessions
+from launcher.task.joining import chief, config, contexts, coordinators, servers, sessions, slurm
 from launcher.task.orders import STACK_SIGNAL, Orders
 from launcher.task.stacks import Inspector
 from launcher.task.tracing import functions, inputs, lines, scheduled
@@ -91,6 +91,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             "eager steps are not traced": profiler.install,
             "a Session that waits for a server is not noticed": lambda: sessions.install(channel),
             "a strategy that waits for a task is not noticed": lambda: contexts.install(channel, on_joined),
+            "SlurmClusterResolver does not see the cluster": slurm.install,
             "workers look for their chief only every 30 s": chief.install,
             "a chief may not exit just after a worker was lost": coordinators.install,
         }

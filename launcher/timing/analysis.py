@@ -66,6 +66,11 @@ def fill_in(report: Report, steps: list[Breakdown]) -> None:
     report.transfers = main.transfers
     report.critical_path = main.path_rows()
     report.notes += _limits(report, main)
+    if main.typical.used_gpu:
+        report.warnings.append(
+            "warning: GPU kernels are not in the traces. The times of ops, layers and compute may be "
+            "only those of starting kernels, so no finding is drawn from them."
+        )
 
 
 def _share_ops(one: Breakdown, other: Breakdown) -> bool:

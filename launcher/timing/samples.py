@@ -36,6 +36,7 @@ class Sample:
     calls: int = 1
     last_start: int = 0  # of the last of the calls
     truncated: bool = False
+    used_gpu: bool = False
     lacks_tasks: bool = False  # Some task may have worked unseen.
     returned_early: bool = False  # then `end` is when its work ended
     ops: list[Op] = field(default_factory=list)

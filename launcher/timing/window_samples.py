@@ -85,6 +85,7 @@ class Window:
                 )
             samples[-1].last_start, samples[-1].stages = call.start, stages
             samples[-1].truncated = call.end > cut_off or self._is_unfinished
+            samples[-1].used_gpu = any(profile.used_gpu for profile in self._profiles)
         return by_step
 
     def _main_graph(self, call: Interval) -> Graph | None:

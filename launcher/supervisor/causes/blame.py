@@ -48,7 +48,7 @@ def of_exception(raised: Raised) -> Fault:
     )
 
 
-def of_exit(exited: Exited, task: TaskRecord) -> Fault | None:
+def of_exit(exited: Exited, task: TaskRecord, out_of_memory: str) -> Fault | None:
     if task.is_script and exited.code == -signal.SIGPIPE:
         return Fault(exited.task, "ended because its output was closed", exited.time, 128 + signal.SIGPIPE)
     if task.is_script and exited.code >= 0:
@@ -59,13 +59,13 @@ def of_exit(exited: Exited, task: TaskRecord) -> Fault | None:
     how = f"killed by {signal_name(-exited.code)}" if exited.code < 0 else f"exited with code {exited.code}"
     # TensorFlow's coordination service aborts the survivors when it loses a task.
     told_to = exited.code == -signal.SIGABRT and "oordination service" in last_lines(task, 30)
-    reason = f"{how} (peak memory {exited.peak_rss_mb:,.0f} MB){': out of memory' * exited.out_of_memory}"
+    reason = f"{how} (peak memory {exited.peak_rss_mb:,.0f} MB)" + f": {out_of_memory}" * exited.out_of_memory
     return Fault(exited.task, reason, exited.time, lost=True, consequence=told_to)
 
 
-def of_freeze(lost: Lost, task: TaskRecord) -> Fault:
+def of_freeze(lost: Lost, task: TaskRecord, whereabouts: str) -> Fault:
     memory = f" (peak memory {task.peak_mb:,.0f} MB)" if task.peak_mb else ""
-    return Fault(lost.task, lost.reason + memory, lost.time, lost=True)
+    return Fault(lost.task, lost.reason + whereabouts + memory, lost.time, lost=True)
 
 
 def of_refusal(refused: Refused, host: str) -> Fault:

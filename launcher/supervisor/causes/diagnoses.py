@@ -69,6 +69,10 @@ TABLE = {
         "In a graph, a tensor has no values for Python to loop over. Use tf.unstack for a fixed length, "
         "or tf.map_fn, tf.scan or tf.while_loop."
     ),
+    r"SLURM_STEP_\w+ not found in environment": (
+        "SlurmClusterResolver cannot see launch's tasks from inside another command. Use "
+        "TFConfigClusterResolver, or run the script without --no-python."
+    ),
     r"BrokenPipeError": "Whatever read the job's output, such as `head`, closed it early.",
     r"No space left on device": "A disk is full. Free some space, or move the run with --out DIR.",
     r"killed by SIGKILL.*: out of memory": (

@@ -30,6 +30,9 @@ def to_trace(stats: Any, interval: Interval, own_task: str) -> Trace:
     types: dict[str, str] = {}
     for device in stats.dev_stats:
         task = task_of(device.device, own_task)
+        trace.used_gpu |= "gpu:" in device.device.lower() and any(
+            node.node_name != "_SOURCE" for node in device.node_stats
+        )
         trace.truncated |= len(device.node_stats) > MAX_OPS
         for node in device.node_stats[:MAX_OPS]:
             name, start = node.node_name, node.all_start_micros

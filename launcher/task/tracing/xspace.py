@@ -33,6 +33,8 @@ def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int)
         times = _stats(environment, environment)
         origin_ns, end_ns = times["profile_start_time"], times["profile_stop_time"]
     profile = Profile(window, origin_ns // 1000, end_ns // 1000, [], [], [], [], {}, {})
+    gpus = [plane for name, plane in planes.items() if name.startswith("/device:GPU:")]
+    profile.used_gpu = any(line.events for plane in gpus for line in plane.lines)
     if "/host:CPU" in planes:
         profile.stages = _stages(planes["/host:CPU"])
         _read_plane(planes["/host:CPU"], origin_ns, task, profile)

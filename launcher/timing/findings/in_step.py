@@ -14,7 +14,7 @@ _PLACE = "`launch place SPEC JOB.py`"
 
 def find(report: Report, account: Account, traced: Mapping[str, Breakdown], main: Breakdown) -> list[Finding]:
     """Each cause once: a finding leaves out those that would only be its consequences."""
-    if main.typical.truncated:
+    if main.typical.truncated or main.typical.used_gpu:
         return []
     if found := [*_work_on_coordinator(report, main)]:
         return found

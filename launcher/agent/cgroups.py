@@ -1,0 +1,34 @@
+"""The CPU quota that holds for this process, under cgroup v1 or v2."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def quota_in_cores(proc: Path = Path("/proc/self")) -> float | None:
+    """The least of its own group's and those of all groups above."""
+    with contextlib.suppress(OSError):
+        return min(filter(None, map(_quota, list(_folders(proc)))), default=None)
+    return None
+
+
+def _folders(proc: Path) -> Iterator[Path]:
+    memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+    groups = {name: path for _, names, path in memberships for name in names.split(",")}
+    for line in (proc / "mountinfo").read_text(errors="surrogateescape").splitlines():
+        (_, _, _, root, mount, *_), (kind, *_, options) = (half.split() for half in line.split(" - ", 1))
+        controller = (
+            "" if kind == "cgroup2" else "cpu" if kind == "cgroup" and "cpu" in options.split(",") else None
+        )
+        if controller in groups:
+            group = PurePosixPath(groups[controller])  # A container's mount begins at its own group.
+            inner = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
+            yield from (Path(mount, each) for each in (inner, *inner.parents))
+
+
+def _quota(folder: Path) -> float | None:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            return quota / period if quota > 0 else None
+    return None

@@ -1,0 +1,225 @@
+"""What a run asks of Kubernetes, as data."""
+
+import copy
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+import launcher
+from launcher import plan
+from launcher.agent import keeper
+from launcher.backends.base import AGENT, BOOT
+from launcher.spec import Address, Spec
+
+Manifest = dict[str, Any]
+CONTAINER = "task"
+RUN_LABEL, _TASK_LABEL = "tf-launch/run", "tf-launch/task"
+OTHER_VERSION = "it has tf-launch "
+_SERVICE_PORT = 2222
+_PATIENCE = 10  # times `freeze_timeout`
+_KEEPER = (
+    f"{BOOT}; from launcher import __version__ as v; "
+    f"v == '{launcher.__version__}' or sys.exit('{OTHER_VERSION}' + v); "
+    "from launcher.agent.keeper import main; main()"
+)
+
+
+class Right(NamedTuple):
+    verb: str
+    resource: str
+    group: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.resource}"
+
+    def review(self, namespace: str) -> Manifest:
+        resource, _, part = self.resource.partition("/")
+        asked = {"namespace": namespace, "verb": self.verb, "group": self.group}
+        return {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": asked | {"resource": resource, "subresource": part}},
+        }
+
+
+RIGHTS = [
+    *(Right(verb, "pods") for verb in ("create", "get", "list", "watch", "delete")),
+    Right("create", "pods/exec"),
+    *(Right(verb, "jobs", "batch") for verb in ("create", "get", "patch", "delete")),
+    Right("create", "networkpolicies", "networking.k8s.io"),
+    Right("create", "services"),
+]
+
+
+def patience_s(spec: Spec) -> float:
+    """How long a run outlives its launcher's last word."""
+    return _PATIENCE * spec.freeze_timeout
+
+
+def python(spec: Spec) -> str:
+    return spec.python or "python3"
+
+
+def tasks(spec: Spec) -> list[plan.Task]:
+    """Each has a host of its own, whose name is fit for a pod."""
+    stems: dict[str, str] = {}
+    for number, job in enumerate(spec.cluster):
+        stem = job.lower().replace("_", "-")[:24]
+        stems[job] = f"{stem}-{number}" if stem in stems.values() else stem
+    planned = []
+    for task in plan.tasks(spec):
+        machine = f"{stems[task.job]}-{task.index}" if task.job else task.name
+        port = _SERVICE_PORT if task.job and spec.cluster[task.job].replace else None
+        planned.append(replace(task, machine=machine, address=task.address and Address(machine, port)))
+    return planned
+
+
+class Manifests:
+    def __init__(self, spec: Spec, name: str) -> None:
+        self._spec, self.name = spec, name
+        self.owner_uid = "its-uid"
+
+    def lease(self) -> Manifest:
+        """A Job with no pods, which owns all the rest, and is deleted once its deadline is not put off."""
+        template = {
+            "restartPolicy": "Never",
+            "containers": [self._container()],
+            "securityContext": _secured(),
+        }
+        return {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": self.name, "labels": {RUN_LABEL: self.name}},
+            "spec": {
+                "parallelism": 0,
+                "activeDeadlineSeconds": math.ceil(2 * patience_s(self._spec)),
+                "ttlSecondsAfterFinished": 0,
+                "template": {"spec": template},
+            },
+        }
+
+    def owned(self, planned: Sequence[plan.Task]) -> list[Manifest]:
+        services = [self._service(task) for task in planned if task.address and task.address.port]
+        return [self._network_policy(), *services, *map(self.pod, planned)]
+
+    def pod(self, task: plan.Task, earlier: int = 0, avoiding: Collection[str] = ()) -> Manifest:
+        spec = self._spec
+        container = self._container() | {
+            "command": [python(spec), "-c", _KEEPER, f"{patience_s(spec):g}", "-c", AGENT, "inf"],
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [{"name": "launch", "mountPath": keeper.FOLDER}],
+        }
+        ours = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": self._metadata(task, f"-again-{earlier}" if earlier else ""),
+            "spec": {
+                "hostname": task.machine,  # The job's folder is named by it, and so stays the same.
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": 5,
+                "automountServiceAccountToken": False,
+                "enableServiceLinks": False,
+                "securityContext": _secured(),
+                "containers": [container],
+                "volumes": [{"name": "launch", "emptyDir": {}}],
+            },
+        }
+        whole: Manifest = _merged(_merged(ours, _as_manifest(spec.kubernetes.pod)), _away_from(avoiding))
+        return dict(_merged(whole, {"spec": {"containers": [{"name": CONTAINER, **self._resources(task)}]}}))
+
+    def _container(self) -> Manifest:
+        rights = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        return {"name": CONTAINER, "image": self._spec.kubernetes.image, "securityContext": rights}
+
+    def _resources(self, task: plan.Task) -> Manifest:
+        if not (job := self._spec.cluster.get(task.job)):
+            return {}
+        asked = {"memory": job.memory, "nvidia.com/gpu": job.gpus}
+        limits = {name: str(amount) for name, amount in asked.items() if amount}
+        requests = limits | ({"cpu": str(job.threads)} if job.threads else {})
+        return (
+            {"resources": {"requests": requests} | ({"limits": limits} if limits else {})} if requests else {}
+        )
+
+    def _metadata(self, task: plan.Task | None = None, suffix: str = "") -> Manifest:
+        return {
+            "name": f"{self.name}-{task.machine}{suffix}" if task else self.name,
+            "labels": {RUN_LABEL: self.name} | ({_TASK_LABEL: task.machine} if task else {}),
+            "ownerReferences": [
+                {"apiVersion": "batch/v1", "kind": "Job", "name": self.name, "uid": self.owner_uid}
+            ],
+        }
+
+    def _network_policy(self) -> Manifest:
+        def own() -> Manifest:
+            return {"podSelector": {"matchLabels": {RUN_LABEL: self.name}}}
+
+        return {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": self._metadata(),
+            "spec": own() | {"policyTypes": ["Ingress"], "ingress": [{"from": [own()]}]},
+        }
+
+    def _service(self, task: plan.Task) -> Manifest:
+        """A new pod has a new IP address, and the tasks that go on know only the old one."""
+        return {
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": self._metadata(task),
+            "spec": {
+                "selector": self._metadata(task)["labels"],
+                "ports": [{"port": _SERVICE_PORT}],
+                "publishNotReadyAddresses": True,
+            },
+        }
+
+
+def _secured() -> Manifest:
+    """As the "restricted" level demands. The kubelet cannot tell from a user's name that it is not root."""
+    return {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}}
+
+
+def _as_manifest(pod: Manifest) -> Manifest:
+    """The keys of a pod's spec may stand without `spec`. A container with no image is the task's."""
+    pod = copy.deepcopy(pod)
+    inner = {
+        key: value for key, value in pod.items() if key not in ("apiVersion", "kind", "metadata", "spec")
+    }
+    inner |= pod.get("spec") or {}
+    for container in inner.get("containers") or ():
+        if "image" not in container or "name" not in container:
+            container["name"] = CONTAINER
+    if "serviceAccountName" in inner:
+        inner.setdefault("automountServiceAccountToken", None)
+    return {"metadata": pod.get("metadata") or {}, "spec": inner}
+
+
+def _away_from(nodes: Collection[str]) -> Manifest:
+    """Kubernetes takes a minute to notice that a node is gone."""
+    fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
+    terms = [{"weight": 100, "preference": {"matchFields": fields}}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}
+    return {"spec": {"affinity": affinity}} if nodes else {}
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """A null removes a key. Lists are joined, and items with the same name are merged."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        both = ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+        return {key: value for key, value in both.items() if value is not None}
+    if not (isinstance(ours, list) and isinstance(theirs, list)):
+        return theirs
+    joined, places = list(ours), {_name(item): at for at, item in enumerate(ours) if _name(item)}
+    for item in theirs:
+        if (at := places.get(_name(item))) is None:
+            joined.append(item)
+        else:
+            joined[at] = _merged(joined[at], item)
+    return joined
+
+
+def _name(item: Any) -> str:
+    return str(item.get("name", "")) if isinstance(item, dict) else ""

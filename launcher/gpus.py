@@ -1,0 +1,80 @@
+"""Which GPUs each task of a host sees. Pure."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from launcher.errors import InputError
+from launcher.protocol import Hello
+
+VISIBLE, GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
+
+
+class Wish(NamedTuple):
+    gpus: int | None
+    env: Mapping[str, str]  # all that the spec sets for it
+    has_own_list: bool  # not the one that all jobs share
+    shares_training: bool
+
+
+def variables(wishes: Mapping[str, Wish], host: Hello) -> dict[str, dict[str, str]]:
+    """By task."""
+    pools = {name: _pool(wish, host) for name, wish in wishes.items()}
+    if any(wish.gpus for wish in wishes.values()):
+        dealt = _as_asked(wishes, pools, host)
+    else:
+        dealt = _evenly([name for name, wish in wishes.items() if wish.shares_training], pools)
+        dealt |= {name: [] for name, wish in wishes.items() if wish.gpus == 0}
+    seen = {name: dealt.get(name, pools[name] or []) for name in wishes}
+    users = Counter(gpu for gpus in seen.values() for gpu in gpus)
+    result: dict[str, dict[str, str]] = {}
+    for name, wish in wishes.items():
+        result[name] = {VISIBLE: ",".join(dealt[name])} if name in dealt else {}
+        # Or the first to start would take all of its memory.
+        if any(users[gpu] > 1 for gpu in seen[name]) and GROWTH not in {**host.env, **wish.env}:
+            result[name][GROWTH] = "true"
+    return result
+
+
+def _pool(wish: Wish, host: Hello) -> list[str] | None:
+    """None if nothing is known of the host's GPUs."""
+    if wish.gpus == 0:
+        return []
+    if (allowed := {**host.env, **wish.env}.get(VISIBLE)) is None:
+        return host.gpus or None
+    listed = [gpu.strip() for gpu in allowed.split(",")]
+    return listed[: next((at for at, gpu in enumerate(listed) if gpu in ("", "-1", "NoDevFiles")), None)]
+
+
+def _as_asked(
+    wishes: Mapping[str, Wish], pools: Mapping[str, list[str] | None], host: Hello
+) -> dict[str, list[str]]:
+    """Once a job asks for GPUs, those that say nothing see none, or they would fill them."""
+    dealt: dict[str, list[str]] = {}
+    needed = sum(wish.gpus or 0 for wish in wishes.values())
+    for name in sorted(wishes, key=lambda name: not wishes[name].has_own_list):
+        wish, pool = wishes[name], pools[name]
+        if wish.gpus is None and wish.has_own_list:
+            continue
+        pool = list(map(str, range(needed))) if pool is None else pool
+        taken = {gpu for gpus in dealt.values() for gpu in gpus}
+        dealt[name] = [gpu for gpu in pool if gpu not in taken][: wish.gpus or 0]
+        if len(dealt[name]) < (wish.gpus or 0):
+            has = f"{VISIBLE} allows" if VISIBLE in {**host.env, **wish.env} else "it has"
+            rivals = sum(wishes[each].gpus or 0 for each in wishes if set(pools[each] or ()) & set(pool))
+            raise InputError(
+                f"the tasks on {host.hostname} ask for {rivals or needed} GPUs, but {has} {len(pool)}; "
+                "lower `gpus` or allow more"
+            )
+    return dealt
+
+
+def _evenly(workers: Sequence[str], pools: Mapping[str, list[str] | None]) -> dict[str, list[str]]:
+    dealt = {}
+    for name in workers:
+        if pool := pools[name]:
+            rivals = [each for each in workers if pools[each] == pool]
+            share = max(1, len(pool) // len(rivals))  # Strategies need the same number on each worker.
+            first = rivals.index(name) * share % len(pool)
+            dealt[name] = pool[first : first + share]
+    return dealt
