@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -111,3 +112,80 @@ def test_a_requeued_job_resumes_by_itself(work):
         say("scancel", number)
     assert log.read_text() == "attempt 0\nattempt 1\n"
     assert len(list((work.path / "runs").iterdir())) == 2
+
+
+needs_large_nodes = pytest.mark.skipif(
+    bool(shutil.which("sinfo")) and "gpu:4" not in say("sinfo", "--format=%G"),
+    reason="the nodes lack 8 CPUs and 4 GPUs",
+)
+SHOW_STEP = 'echo "$SLURM_PROCID $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE"'
+
+
+@needs_slurm
+@needs_large_nodes
+@pytest.mark.parametrize(
+    ("flags", "gpus", "cpus"),
+    [
+        ("--ntasks-per-node=4 -c2 --gres=gpu:2", 1, 8),
+        ("--gpus=8", 2, 1),
+        ("--ntasks-per-node=2 --gpus-per-task=1", 1, 2),
+        ("--gpus=8 --ntasks-per-gpu=1", 2, 4),
+    ],
+)
+def test_the_tasks_get_all_that_the_job_has_on_their_nodes(work, flags, gpus, cpus):
+    text = f"cluster: {{worker: {{tasks: 4, gpus: {gpus}}}}}\nbackend: slurm"
+    prefix = ["salloc", "-N2", *flags.split()]
+    run = work.launch(text, ["sh", "-c", SHOW_STEP], flags=["--no-python"], prefix=prefix).ends()
+    shares = ["0", "0", "1", "1"] if gpus == 1 else ["0,1", "0,1", "2,3", "2,3"]
+    assert [run.log(f"worker-{at}") for at in range(4)] == [f"{at} {shares[at]} {cpus}\n" for at in range(4)]
+
+
+@needs_slurm
+@needs_large_nodes
+def test_the_spec_implies_the_request_and_peers_use_the_nodes_address(work):
+    text = spec("slurm", "worker").replace(
+        "worker: 2", "worker: {tasks: 4, gpus: 1, threads: 3, memory: 1GB}"
+    )
+    address = say("getent", "hosts", SECOND).split()[0]
+    say("scontrol", "update", f"NodeName={SECOND}", f"NodeAddr={address}")
+    try:
+        run = work.launch(text, ["sh", "-c", f"{SHOW_STEP}; echo $TF_CONFIG"], flags=["--no-python"]).ends()
+    finally:
+        say("scontrol", "update", f"NodeName={SECOND}", f"NodeAddr={SECOND}")
+    step, config = run.log("worker-3").splitlines()
+    assert step == "3 1 6"
+    assert json.loads(config)["cluster"]["worker"][1].startswith(f"{address}:")
+
+
+@needs_slurm
+def test_each_element_of_an_array_stays_on_its_own_node(work):
+    text = work.write("spec.yaml", "{cluster: {worker: 2}, backend: slurm}")
+    command = f"{LAUNCH} --out $SLURMD_NODENAME --no-python {text} sh -c 'hostname; sleep 2'"
+    work.start(["sbatch", "--wait", "--array=0-1", "--exclusive", "--wrap", command]).ends()
+    for node in (FIRST, SECOND):
+        assert {log.read_text() for log in (work.path / node / "logs").glob("worker*")} == {f"{node}\n"}
+
+
+@needs_slurm
+@pytest.mark.exhaustive  # Only the backfill scheduler starts one, every 30 s.
+def test_a_heterogeneous_job_is_refused_by_name(work):
+    run = work.launch(spec("slurm", "worker"), "", prefix=["salloc", "-N1", ":", "-N1"])
+    assert "is a heterogeneous job" in run.ends(69).stderr
+
+
+@needs_slurm
+def test_slurms_resolver_sees_the_real_cluster(work):
+    job = """
+        import tensorflow as tf
+        Resolver = tf.distribute.cluster_resolver.SlurmClusterResolver
+        resolver = Resolver(gpus_per_node=1, gpus_per_task=1)
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        total = strategy.reduce("SUM", strategy.run(lambda: tf.constant(resolver.task_id + 1.0)), None)
+        try:
+            Resolver({"ps": 1, "worker": 1})
+        except RuntimeError as error:
+            print(resolver.get_task_info(), float(total), error)
+    """
+    run = work.launch(spec("slurm", "worker"), job).ends()
+    assert run.stdout.startswith("('worker', 0) 3.0 SlurmClusterResolver is asked for the jobs {'ps': 1,")
+    assert "('worker', 1) 3.0" in run.log("worker-1")

@@ -114,3 +114,31 @@ def test_ctrl_c_between_attempts_brings_a_hosts_files_back(work, unshared):
     run.process.send_signal(signal.SIGINT)
     assert f"the files that the job wrote on {FIRST} are in" in run.ends(130).stderr
     assert (unshared / "runs" / "latest" / "hosts" / FIRST / "job" / "made").read_text().startswith("1\n" * 3)
+
+
+def test_the_project_goes_with_its_empty_folders_and_links_come_back(work, unshared):
+    job = """
+        import os, sys
+        sys.path.insert(0, "..")
+        import neighbour, sibling.tools
+        open("out/model-7", "w").write("weights")
+        os.symlink("model-7", "out/latest")
+        os.symlink(os.path.abspath("out"), "whole")
+        os.symlink("nowhere", "dangling")
+        os.mkdir("empty")
+        open("../data/rows.csv")
+    """
+    files = {"elsewhere/real.py": job, "elsewhere/neighbour.py": "", "repo/sibling/tools.py": ""}
+    files |= {"repo/.git/HEAD": "", "repo/.gitignore": "*.csv", "repo/data/rows.csv": ""}
+    for name, text in (files | {"repo/app/spec.yaml": f"cluster: {{worker: [{FIRST}]}}"}).items():
+        work.write(unshared / name, text)
+    (unshared / "repo/app/out").mkdir()
+    (unshared / "repo/app/job.py").symlink_to(unshared / "elsewhere/real.py")
+    run = work.command("spec.yaml", "job.py", cwd=unshared / "repo/app").ends(1)
+    assert (
+        f"{unshared}/repo/data/rows.csv is on this machine, and was not sent: it is ignored by git"
+        in run.stderr
+    )
+    returned = unshared / "repo/app/runs/latest/hosts" / FIRST / "job/app"
+    assert sorted(path.name for path in returned.iterdir()) == ["dangling", "empty", "out", "whole"]
+    assert (returned / "whole/latest").read_text() == "weights"

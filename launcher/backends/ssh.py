@@ -27,7 +27,7 @@ _CURES = {
 # sshd drops callers at random once ten have not logged in yet, and behind a jump host they all call one.
 _LOGINS_AT_ONCE = 6
 _LONGEST_TURN_S = 3  # A host that is down must not hold up the others.
-_TRIES = 5
+_TRIES = 7
 _DROPPED = re.compile(r"exchange_identification|MaxStartups|Connection (closed|reset) by")
 
 
@@ -49,7 +49,7 @@ class _PacedLine(ProcessLine):
             yield from super()._output()
             if self._has_spoken or tries == _TRIES or not _was_dropped(*self.ending()):
                 return
-            time.sleep(random.uniform(0.1, 0.3) * 2**tries)
+            time.sleep(random.uniform(0.1, 0.3) * min(2**tries, 12))
 
 
 def _was_dropped(code: int | None, stderr: str) -> bool:

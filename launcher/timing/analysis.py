@@ -66,11 +66,6 @@ def fill_in(report: Report, steps: list[Breakdown]) -> None:
     report.transfers = main.transfers
     report.critical_path = main.path_rows()
     report.notes += _limits(report, main)
-    if main.typical.used_gpu:
-        report.warnings.append(
-            "warning: GPU kernels are not in the traces. The times of ops, layers and compute may be "
-            "only those of starting kernels, so no finding is drawn from them."
-        )
 
 
 def _share_ops(one: Breakdown, other: Breakdown) -> bool:
@@ -84,6 +79,11 @@ def _share_ops(one: Breakdown, other: Breakdown) -> bool:
 
 
 def _limits(report: Report, main: Breakdown) -> Iterator[str]:
+    if main.typical.used_gpu:
+        yield (
+            "GPU kernels are not in the traces. The times of ops, layers and compute may be only those of "
+            "starting kernels, so no finding is drawn from them."
+        )
     if not main.is_warm:
         yield "Only a first call was traced, and it includes warming up."
     if unseen := [short_name(task.name) for task in report.tasks if task.compute_ms is None]:

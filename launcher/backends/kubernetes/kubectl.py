@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -19,7 +20,8 @@ _CURES = {
     "failed quota": "Give the resources that the quota needs under `kubernetes.pod`.",
     "violates PodSecurity": "Change `kubernetes.pod`.",
     "is invalid": "Check `kubernetes` in the spec; `launch check` prints the manifests.",
-    "cannot be handled": "Check `kubernetes.pod`; `launch check` prints the manifests.",
+    "cannot be handled|error validating data": "Check `kubernetes.pod`; `launch check` prints the manifests.",
+    "context was not found": "Check `kubernetes.context`.",
     "namespaces ": "Check `kubernetes.namespace`.",
     "Forbidden": f"{ROLE} has the rights that launch needs.",
 }
@@ -86,8 +88,11 @@ def _explain(errors: str) -> str:
     lines = [line for line in errors.strip().splitlines() if "Unhandled Error" not in line]
     first = next((line for line in lines if not line.startswith("Warning")), "kubectl failed")
     details = [line for line in lines if line.startswith("* ")][:3]
-    said = " ".join([first, *details]).replace('error when creating "STDIN": ', "")
+    said = re.sub(
+        r'error (when creating|validating) "STDIN": |; if you choose to .*', "", " ".join([first, *details])
+    )
     cure = next(
-        (cure for sign, cure in _CURES.items() if sign in said), "Check that `kubectl get pods` works."
+        (cure for sign, cure in _CURES.items() if re.search(sign, said)),
+        "Check that `kubectl get pods` works.",
     )
     return f"Kubernetes: {shorten(said, 600).rstrip('.')}. {cure}"

@@ -136,7 +136,7 @@ class Manifests:
     def _resources(self, task: plan.Task) -> Manifest:
         if not (job := self._spec.cluster.get(task.job)):
             return {}
-        asked = {"memory": job.memory, "nvidia.com/gpu": job.gpus}
+        asked = {"memory": job.memory and _quantity(job.memory), "nvidia.com/gpu": job.gpus}
         limits = {name: str(amount) for name, amount in asked.items() if amount}
         requests = limits | ({"cpu": str(job.threads)} if job.threads else {})
         return (
@@ -172,9 +172,13 @@ class Manifests:
             "spec": {
                 "selector": self._metadata(task)["labels"],
                 "ports": [{"port": _SERVICE_PORT}],
-                "publishNotReadyAddresses": True,
             },
         }
+
+
+def _quantity(count: int) -> str:
+    units = {"Gi": 1 << 30, "G": 10**9, "Mi": 1 << 20, "M": 10**6, "": 1}
+    return next(f"{count // size}{unit}" for unit, size in units.items() if not count % size)
 
 
 def _secured() -> Manifest:

@@ -60,7 +60,9 @@ def obstacle(pod: Manifest, events: Sequence[Manifest]) -> Obstacle:
         reasons = {event.get("reason") for event in events}
         if status.get("nominatedNodeName") or reasons & {"TriggeredScaleUp", "Nominated"}:
             return Obstacle(f"{text}; a node is being made ready", Outlook.PASSING)
-        cure = "Ask for fewer `threads`, `memory` or `gpus`, or raise `start_timeout` to wait for a node."
+        cure = "Check `kubernetes.pod`"
+        cure = "Ask for fewer `threads`, `memory` or `gpus`" if "Insufficient" in text else cure
+        cure += ", or raise `start_timeout` to wait for a node."
         return Obstacle(text, Outlook.DOUBTFUL, cure)
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container["state"].get("waiting", {})
