@@ -16,6 +16,8 @@ _HOMES = {"Cluster": "supervisor.embedded", "cluster": "supervisor.embedded", "L
 
 def __getattr__(name: str) -> Any:
     # Imported on first use: the command and the agents share this package and must start at once.
+    if name == "layers":
+        return importlib.import_module("launcher.layers")
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
     value = getattr(importlib.import_module(f"launcher.{_HOMES.get(name, 'task.api')}"), name)

@@ -3,22 +3,22 @@
 import numpy as np
 
 
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
+def gate(cell, x):
+    return np.clip(cell.hard_slope * x + 0.5, 0, 1) if cell.hard_slope else 1 / (1 + np.exp(-x))
 
 
 def lstm_step(cell, x, state):
     h, c = state
     i, f, g, o = np.split(x @ cell.kernel + h @ cell.recurrent_kernel + cell.bias, 4, -1)
-    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-    return sigmoid(o) * np.tanh(c), c
+    c = gate(cell, f) * c + gate(cell, i) * np.tanh(g)
+    return gate(cell, o) * np.tanh(c), c
 
 
 def gru_step(cell, x, state):
     (h,), after = state, cell.recurrent_bias is not None
     xz, xr, xn = np.split(x @ cell.kernel + cell.bias, 3, -1)
     hz, hr, hn = np.split(h @ cell.recurrent_kernel + (cell.recurrent_bias if after else 0), 3, -1)
-    z, r = sigmoid(xz + hz), sigmoid(xr + hr)
+    z, r = gate(cell, xz + hz), gate(cell, xr + hr)
     n = np.tanh(xn + (r * hn if after else (r * h) @ np.split(cell.recurrent_kernel, 3, -1)[2]))
     return (z * h + (1 - z) * n,)
 

@@ -208,7 +208,7 @@ def test_keras(tmp_path, library, suffix, kind):
     ("layers", "words"),
     [
         (lambda: [keras.layers.LSTM(2, activation="relu")], "activation='relu'"),
-        (lambda: [keras.layers.GRU(2, recurrent_activation="hard_sigmoid")], "hard_sigmoid"),
+        (lambda: [keras.layers.GRU(2, recurrent_activation="softsign")], "softsign"),
         (lambda: [keras.layers.LSTM(2, go_backwards=True)], "go_backwards"),
         (lambda: [keras.layers.Bidirectional(keras.layers.LSTM(2), merge_mode="sum")], "merge_mode"),
         (

@@ -133,8 +133,7 @@ class Agent:
         order.cwd, order.scratch = os.path.expanduser(order.cwd), self._scratch
         if order.staged and self._stage:
             for folder in (order.cwd, order.run_dir):
-                if Path(folder).is_relative_to(self._stage.path):
-                    Path(folder).mkdir(0o700, parents=True, exist_ok=True)
+                self._stage.make_folder(Path(folder))
             self._stage.seal()
         if order.trial and any(process.args is not None for process in order.processes):
             Path(order.run_dir).mkdir(0o700, exist_ok=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from launcher.recurrent import tracking
 from launcher.recurrent.placement import Device, Tensor, Uniform, on, placed, unwatched, variable
 
 
@@ -40,6 +41,7 @@ class LeakyState(tf.Module):  # type: ignore[misc]
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, input_size] to [rows, units]. Each Session run that needs the result moves the state on."""
+        tracking.refuse_if_unseen(self)
         with on(self._device), self.name_scope:
             x = tf.ensure_shape(tf.convert_to_tensor(x, self.kernel.dtype), [None, self.kernel.shape[0]])
             decay = tf.constant(self._decay, x.dtype)

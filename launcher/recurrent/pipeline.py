@@ -18,8 +18,9 @@ _WORTH_TRANSPOSING = 8  # steps
 
 
 def run(
-    cell: type[Cell],
+    cell: Cell,
     reverse: bool,
+    holds: bool,
     device: Device,
     weights: Tensors,
     xs: Tensors,
@@ -27,7 +28,7 @@ def run(
     state: Tensors,
 ) -> tuple[Tensors, Tensors]:
     """`weights` are the kernel, the bias and the recurrent ones. Returns output chunks and last state."""
-    scans = scan.scans(cell, reverse)
+    scans = scan.scans(cell, reverse, holds)
     # Apart, a later chunk's inputs can be projected on a spare core while this chunk's loop runs.
     forward = scans.forward if len(xs) > 1 else scans.forward_as_one_op
 

@@ -6,10 +6,12 @@ activations would travel to one task.
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from launcher.recurrent import exporting
 
 Tensor = Any
 Device = str | None
@@ -17,7 +19,15 @@ Device = str | None
 
 def on(device: Device) -> Any:
     """With no device, the caller's choice stands; tf.device(None) would clear it."""
-    return tf.device(device) if device else contextlib.nullcontext()
+    if not device:
+        return contextlib.nullcontext()
+    exporting.leave_out(device)
+    return tf.device(device)
+
+
+def dealt_out(devices: Device | Sequence[Device], count: int) -> list[Device]:
+    places = [devices] if isinstance(devices, str | None) else list(devices) or [None]
+    return [places[number % len(places)] for number in range(count)]
 
 
 @contextlib.contextmanager

@@ -12,10 +12,10 @@ from launcher.recurrent.products import LoopMatrix, for_each_step, weight_gradie
 
 
 class Scans:
-    """Where the mask is false, the state stays and the output is zero."""
+    """Where the mask is false, the state stays. The output is zero there, or with `holds` the state's h."""
 
-    def __init__(self, cell: Cell, reverse: bool) -> None:
-        self._cell, self._reverse = cell, reverse
+    def __init__(self, cell: Cell, reverse: bool, holds: bool) -> None:
+        self._cell, self._reverse, self._holds = cell, reverse, holds
         self._compiled_recurrence = compiled(self._recurrence)
         self.forward_as_one_op = compiled(self.forward)
         self.backward = compiled(self._backward)
@@ -35,14 +35,15 @@ class Scans:
 
         last, history = _loop(step, state, tf.shape(projected)[0], self._reverse)
         hs = [last[0][None], history[0][:-1]] if self._reverse else [history[0][1:], last[0][None]]
-        outputs = _masked(mask, tf.concat(hs, 0))
+        outputs = _masked(None if self._holds else mask, tf.concat(hs, 0))
         return tf.ensure_shape(outputs, [*projected.shape[:2], recurrent[0].values.shape[0]]), last, history
 
     def _backward(
         self, d_outputs: Tensor, mask: Tensor, d_last: Tensors, history: Tensors, matrix: LoopMatrix
     ) -> Any:
         """The gradients of the first state and of the projected inputs."""
-        d_outputs, factors = _masked(mask, d_outputs), self._cell.factors(history[:-1], history[-1])
+        d_outputs = _masked(None if self._holds else mask, d_outputs)
+        factors = self._cell.factors(history[:-1], history[-1])
 
         def step(at: Tensor, d_state: Tensors) -> tuple[Tensors, Tensors]:
             d_after = [d_state[0] + tf.gather(d_outputs, at), *d_state[1:]]
@@ -64,9 +65,9 @@ class Scans:
 
 
 @functools.cache
-def scans(cell: type[Cell], reverse: bool) -> Scans:
+def scans(cell: Cell, reverse: bool, holds: bool) -> Scans:
     """Shared, so that layers and chunks of one shape are compiled once."""
-    return Scans(cell(), reverse)
+    return Scans(cell, reverse, holds)
 
 
 def input_gradient(d_projected: Tensor, kernel: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from launcher.recurrent import search
 from launcher.recurrent.cells import GRUResetAfter
+from launcher.recurrent.dropout import checked_rate, kept, scaled
 from launcher.recurrent.placement import Device, Tensor, Uniform, on, placed, unwatched, variable
 from launcher.recurrent.products import LoopMatrix
 from launcher.recurrent.stack import GRU
@@ -31,6 +32,7 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
         embedding_size: int = 32,
         start: int = 1,
         end: int = 2,
+        dropout: float = 0,
         dtype: Any = tf.float32,
         seed: int | None = None,
         name: str = "seq2seq",
@@ -39,6 +41,7 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
         if units % 2 or not (0 < start < vocabulary_size and 0 < end < vocabulary_size and start != end):
             raise ValueError("units must be even, and start and end two ids from 1 to vocabulary_size - 1")
         self.start, self.end, self._here, self._there = start, end, encoder_device, decoder_device
+        self.dropout, self._seed = checked_rate(dropout), seed
         uniform, table = Uniform(seed, dtype), [vocabulary_size, embedding_size]
         options: dict[str, Any] = {"time_major": False, "dtype": dtype, "seed": seed}
         with self.name_scope:
@@ -54,12 +57,16 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
                 variable(decoder_device, "output_bias", uniform([vocabulary_size], 0)),
             ]
 
-    def encode(self, source: Tensor) -> DecoderState:
+    def encode(self, source: Tensor, training: Any = False) -> DecoderState:
         """The state that decoding begins with."""
         with on(self._here):
             source = _ids(source)
             mask = tf.not_equal(source, 0)
-            memory, last = self.encoder(_embed(self._here, self.source_embedding, source), mask=mask)
+            embedded = self._dropped(
+                self._here, _embed(self._here, self.source_embedding, source), training, 0
+            )
+            memory, last = self.encoder(embedded, mask=mask)
+            memory = self._dropped(self._here, memory, training, 1)
             return DecoderState(placed(self._here, lambda *halves: tf.concat(halves, 1), *last), memory, mask)
 
     def step(self, ids: Tensor, state: DecoderState) -> tuple[Tensor, DecoderState]:
@@ -75,18 +82,21 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
                 hidden=hidden
             )
 
-    def logits(self, source: Tensor, target: Tensor) -> Tensor:
+    def logits(self, source: Tensor, target: Tensor, training: Any = False) -> Tensor:
         """Teacher forcing: [batch, time + 1, vocabulary], for each id of `target` and then for `end`."""
-        state = self.encode(source)
+        state = self.encode(source, training)
         with on(self._there):
             given = tf.pad(_ids(target), [[0, 0], [1, 0]], constant_values=self.start)
-            embedded = _embed(self._there, self.target_embedding, given)
+            embedded = self._dropped(
+                self._there, _embed(self._there, self.target_embedding, given), training, 2
+            )
             outputs, _ = self.decoder(embedded, [state.hidden], mask=tf.not_equal(given, 0))
+            outputs = self._dropped(self._there, outputs, training, 3)
             return placed(
                 self._there, functools.partial(_attend, state.mask), outputs, state.memory, *self.head
             )
 
-    def loss(self, source: Tensor, target: Tensor) -> Tensor:
+    def loss(self, source: Tensor, target: Tensor, training: Any = False) -> Tensor:
         """The mean cross-entropy of the targets' ids and their ends."""
         with on(self._there):
             target = _ids(target)
@@ -102,7 +112,7 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
             return tf.reduce_sum(losses * counts) / tf.reduce_sum(counts)
 
-        return placed(self._there, mean, self.logits(source, target))
+        return placed(self._there, mean, self.logits(source, target, training))
 
     def greedy(self, source: Tensor, max_length: Any = 50) -> Tensor:
         """[batch, time]: the likeliest id at each step, up to and without `end`, then zeros."""
@@ -121,6 +131,11 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
                 return logits, after.hidden
 
             return search.beam(step, state.hidden, width, self.start, self.end, max_length)
+
+    def _dropped(self, device: Device, x: Tensor, training: Any, place: int) -> Tensor:
+        seed = None if self._seed is None else self._seed + place
+        factors = kept(tf.shape(x), self.dropout, training, x.dtype, seed)
+        return x if factors is None else scaled(device, x, factors)
 
 
 def _ids(ids: Tensor) -> Tensor:

@@ -43,6 +43,12 @@ class Stage:
                 raise
             self._sent[str(path)] = "" if file.is_output else _stamp(path)
 
+    def make_folder(self, path: Path) -> None:
+        if path.is_relative_to(self.path):
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            self._sent[str(path)] = _stamp(path)
+
     def seal(self) -> None:
         """What is written from here on is the job's output."""
         if self._error:  # Or half a file would go back in place of the whole one.
@@ -70,8 +76,7 @@ class Stage:
     def _output(self) -> list[Path]:
         if not self.is_filled:
             return []
-        found = [path for path in entries(self.path) if path != self._sealed and self._is_output(path)]
-        return [path for path in found if path.parent != self.path or not path.is_dir()]  # Not our own.
+        return [path for path in entries(self.path) if path != self._sealed and self._is_output(path)]
 
     def _is_output(self, path: Path) -> bool:
         return _stamp(path) != self._sent.get(str(path))

@@ -36,6 +36,8 @@ def _lstm(layer: Layer) -> Recurrent:
     blobs = layer.blobs()
     if len(blobs) == 4:
         raise refuse("a static input")
+    if len(blobs) != 3:
+        raise refuse(f"{len(blobs)} arrays, where Caffe's own LSTM has 3")
     kernel, bias, recurrent = blobs
     return Recurrent("lstm", ((cell("ifog", kernel.T, recurrent.T, bias),),))
 

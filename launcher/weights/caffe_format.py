@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from launcher.weights.layout import Array, WeightsError
+from launcher.weights.layout import Array, WeightsError, parsing
 
 # Each field's number and type. A star marks a repeated one.
 _MESSAGES = {
@@ -83,7 +83,9 @@ class Layer(NamedTuple):
 
 
 def read(path: Path) -> list[Layer]:
-    net = _net_class().FromString(path.read_bytes())
+    net = _net_class()()
+    with parsing():
+        net.ParseFromString(path.read_bytes())
     layers = [Layer(each.name, each.type, each) for each in net.layers]
     layers += [
         Layer(each.name, _OLD_TYPES.get(each.type, f"type {each.type}"), each) for each in net.old_layers

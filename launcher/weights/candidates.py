@@ -16,14 +16,28 @@ class Candidate(NamedTuple):
     kind: Kind
     read: Callable[[], Recurrent]
     follows: str | None = None  # the candidate whose outputs are its inputs
+    is_guess: bool = False  # Only its shapes speak for it, so it has to be asked for.
+
+
+def refused(name: str, kind: Kind, why: WeightsError) -> Candidate:
+    def read() -> Recurrent:
+        raise why
+
+    return Candidate(name, kind, read)
 
 
 def choose(candidates: Sequence[Candidate], prefix: str | None, kind: Kind | None) -> Candidate:
     wanted = f"{kind.upper()}" if kind else "LSTM or GRU"
     layers = [each for each in candidates if kind in (None, each.kind)]
+    if prefix is None and layers and all(each.is_guess for each in layers):
+        raise WeightsError(
+            "only shapes say that these may be cells, and a dense layer may have the same. If one is, "
+            f"choose it with a prefix: {_listed(layers)}"
+        )
+    layers = [each for each in layers if prefix is not None or not each.is_guess]
     if not layers:
         others = f"; it has {_listed(candidates)}" if candidates else ""
-        raise WeightsError(f"there is no {wanted} in it{others}")
+        raise WeightsError(f"there is no {wanted} in it{others or ' that tf-launch recognises'}")
     stacks = matches = _stacks(layers)
     if prefix is not None:
         exact = [
@@ -52,7 +66,9 @@ def _stacks(layers: Sequence[Candidate]) -> list[Candidate]:
 
 def _stacked(chain: list[Candidate]) -> Candidate:
     def read() -> Recurrent:
-        return Recurrent(chain[0].kind, tuple(layer for each in chain for layer in each.read().layers))
+        parts = [each.read() for each in chain]
+        layers = tuple(layer for part in parts for layer in part.layers)
+        return Recurrent(chain[0].kind, layers, tuple(text for part in parts for text in part.assumed))
 
     return Candidate("+".join(each.name for each in chain), chain[0].kind, read)
 

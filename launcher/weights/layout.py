@@ -1,5 +1,7 @@
 """The one layout, which is Keras's: gates i f g o for an LSTM, and z r n for a GRU."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +25,7 @@ class Cell:
     recurrent_kernel: Array  # [units, gates * units]
     bias: Array  # [gates * units]
     recurrent_bias: Array | None = None  # only for a GRU that resets after its matmul
+    hard_slope: float | None = None  # Its gates are clip(slope * x + 0.5, 0, 1), and not the sigmoid.
 
     @property
     def units(self) -> int:
@@ -35,6 +38,7 @@ class Recurrent:
 
     kind: Kind
     layers: tuple[tuple[Cell, ...], ...]
+    assumed: tuple[str, ...] = ()  # what the file could not tell
 
     def __post_init__(self) -> None:
         inputs = self.input_size
@@ -69,6 +73,7 @@ def cell(
     bias: Any = None,
     recurrent_bias: Any = None,
     reset_after: bool = False,
+    hard_slope: float | None = None,
 ) -> Cell:
     """From kernels of [inputs, gates * units] whose gates stand in `order`. A missing bias is zero."""
     ours = GATES["lstm" if len(order) == 4 else "gru"]
@@ -82,9 +87,26 @@ def cell(
 
     bias, recurrent_bias = reordered(bias), reordered(recurrent_bias)
     if reset_after:
-        return Cell(reordered(kernel), reordered(recurrent), bias, recurrent_bias)
-    return Cell(reordered(kernel), reordered(recurrent), bias + recurrent_bias)
+        return Cell(reordered(kernel), reordered(recurrent), bias, recurrent_bias, hard_slope)
+    return Cell(reordered(kernel), reordered(recurrent), bias + recurrent_bias, None, hard_slope)
 
 
 def refuse(variant: str) -> WeightsError:
     return WeightsError(f"it has {variant}, which cannot be reproduced exactly")
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """Around a library's reading of bytes, and nothing of ours. Each has its own errors for a broken file."""
+    try:
+        yield
+    except (WeightsError, FileNotFoundError, PermissionError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        raise WeightsError(
+            f"the file is truncated or damaged, or of another format: {first_line(error)}"
+        ) from error
+
+
+def first_line(error: Exception) -> str:
+    return ascii(str(error).partition("\n")[0][:200])

@@ -2,22 +2,25 @@
 
 import contextlib
 import os
+import pkgutil
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.weights import caffe, keras_files, onnx_files, pytorch, tf1
+from launcher.weights import caffe, tf1
 from launcher.weights.candidates import Candidate, choose
-from launcher.weights.layout import Kind, Linear, Recurrent, WeightsError
+from launcher.weights.layout import Kind, Linear, Recurrent, WeightsError, first_line
 
+# By name, since each needs libraries that may not be installed.
 _READERS = {
-    ".safetensors": pytorch.from_safetensors,
-    ".npz": pytorch.from_npz,
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".tar"), pytorch.from_pickle),
-    ".caffemodel": caffe.candidates,
-    ".onnx": onnx_files.candidates,
-    ".keras": keras_files.from_archive,
-    **dict.fromkeys((".h5", ".hdf5"), keras_files.from_h5),
+    ".safetensors": "pytorch:from_safetensors",
+    ".npz": "pytorch:from_npz",
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".tar"), "pytorch:from_pickle"),
+    ".caffemodel": "caffe:candidates",
+    ".onnx": "onnx_files:candidates",
+    ".keras": "keras_files:from_archive",
+    **dict.fromkeys((".h5", ".hdf5"), "keras_files:from_h5"),
 }
 _EXTRAS = {"torch": "torch", "onnx": "weights", "safetensors": "weights", "h5py": "weights"}
 
@@ -32,13 +35,17 @@ def load(
     """Read an LSTM or a GRU. Raises WeightsError, whose message names the file, the cause and the fix.
 
     `prefix` and `kind` choose among several. `forget_bias` is for TF1 checkpoints, which do not store it.
+    What the file could not tell is in the result's `assumed`, and is warned of.
     """
     with _reading(path):
         chosen = choose(_candidates(Path(path), forget_bias), prefix, kind)
         try:
-            return chosen.read()
+            loaded = chosen.read()
         except WeightsError as error:
             raise WeightsError(f"cannot load {chosen.name!r}: {error}") from None
+    for text in loaded.assumed:
+        warnings.warn(f"{path}: {text}", stacklevel=2)
+    return loaded
 
 
 def load_caffe_layers(path: str | os.PathLike[str]) -> dict[str, Linear]:
@@ -56,7 +63,7 @@ def _candidates(path: Path, forget_bias: float | None) -> list[Candidate]:
             raise WeightsError("this is a Git LFS pointer, not the weights; run `git lfs pull`")
     if path.suffix.lower() not in _READERS:
         raise WeightsError(f"the name must end in one of {', '.join(_READERS)}, or be a TF1 checkpoint's")
-    return _READERS[path.suffix.lower()](path)
+    return list(pkgutil.resolve_name(f"{__package__}.{_READERS[path.suffix.lower()]}")(path))
 
 
 @contextlib.contextmanager
@@ -72,8 +79,8 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[None]:
         raise WeightsError(
             f"{path}: reading it needs {error.name}: pip install 'tf-launch[{extra}]'"
         ) from None
-    except Exception as error:  # Each library has its own errors for a broken file.
-        why = ascii(str(error).partition("\n")[0][:200])
+    except Exception as error:
         raise WeightsError(
-            f"{path}: the file is truncated or damaged, or of another format: {why}"
+            f"{path}: it is laid out in a way that tf-launch does not know "
+            f"({type(error).__name__}: {first_line(error)}). Try another of the formats that it reads."
         ) from error

@@ -4,15 +4,16 @@ import functools
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from launcher.weights.candidates import Candidate
-from launcher.weights.layout import Cell, Kind, Recurrent, WeightsError, cell, refuse
+from launcher.weights import tf1_cells
+from launcher.weights.candidates import Candidate, refused
+from launcher.weights.layout import Cell, Kind, Recurrent, WeightsError, cell, parsing, refuse
+from launcher.weights.tf1_cells import Step
+from launcher.weights.tf1_graph import Graph
 
-_LSTM = re.compile(r"((?:.*/)?[^/]*lstm[^/]*)/(?:kernel|weights)", re.IGNORECASE)
-_GRU = re.compile(r"(.*)/gates/(?:kernel|weights)")
+_KERNEL = re.compile(r"(.*?)(/gates)?/(?:kernel|weights)")
 _STRUCTURE = re.compile(r"(^|/)(multi_rnn_cell|cell_\d+|fw|bw)(?=/)")
 _VARIANTS = {
     "w_f_diag": "peepholes",
@@ -21,23 +22,39 @@ _VARIANTS = {
     "candidate/hidden_projection/": "cuDNN's form of a GRU",
     "input/gamma": "layer normalisation",
 }
-_OTHER_ACTIVATIONS = {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Softsign", "Softplus", "Minimum"}
+_ELSEWHERE = {
+    r"recurrent_kernel": _VARIANTS["recurrent_kernel"],
+    r"opaque_kernel": "cuDNN's packed weights",
+    r"w_ru$": "a GRUBlockCell",
+}
 Scopes = dict[tuple[int, bool], str]  # by layer and direction
 
 
 def candidates(path: str, forget_bias: float | None) -> list[Candidate]:
     checkpoint = _Checkpoint(path, forget_bias)
     stacks: dict[tuple[str, Kind], Scopes] = defaultdict(dict)
-    for name in sorted(checkpoint.names):
-        if match := _GRU.fullmatch(name) or _LSTM.fullmatch(name):
-            scope = match[1]
-            kind: Kind = "gru" if match.re is _GRU else "lstm"
+    guessed = set()
+    for match in filter(None, map(_KERNEL.fullmatch, sorted(checkpoint.shapes))):
+        scope, name = match[1], _STRUCTURE.sub("", match[1]).lstrip("/")
+        kind: Kind = "gru" if match[2] else "lstm"
+        is_named = kind == "gru" or "lstm" in scope.rpartition("/")[2].lower()
+        if is_named or checkpoint.may_be_lstm(scope):
             layer = int(next(iter(re.findall(r"(?:^|/)cell_(\d+)/", scope)), 0))
-            stacks[_STRUCTURE.sub("", scope).lstrip("/"), kind][layer, "bw" in scope.split("/")] = scope
-    return [
-        Candidate(name, kind, functools.partial(checkpoint.stack, kind, scopes))
+            stacks[name, kind][layer, "bw" in scope.split("/")] = scope
+            guessed |= set() if is_named or checkpoint.is_used(scope) else {name}
+    found = [
+        Candidate(name, kind, functools.partial(checkpoint.stack, kind, scopes), is_guess=name in guessed)
         for (name, kind), scopes in stacks.items()
     ]
+    others = (
+        (name, what)
+        for name in sorted(checkpoint.shapes)
+        for sign, what in _ELSEWHERE.items()
+        if re.search(sign, name)
+    )
+    if all(each.is_guess for each in found) and (other := next(others, None)):
+        return [refused(other[0], "gru" if "gru" in other[0] else "lstm", refuse(other[1]))]
+    return found
 
 
 class _Checkpoint:
@@ -47,9 +64,20 @@ class _Checkpoint:
         self._path = tf.train.latest_checkpoint(path) if Path(path).is_dir() else path
         if not self._path:
             raise WeightsError("this folder has no file `checkpoint`; name a checkpoint's .index file")
-        self._reader = tf.train.load_checkpoint(self._path)
-        self._forget_bias = forget_bias
-        self.names = set(self._reader.get_variable_to_shape_map())
+        meta, self._forget_bias = Path(f"{self._path}.meta"), forget_bias
+        with parsing():
+            self._reader = tf.train.load_checkpoint(self._path)
+            self.shapes: dict[str, list[int]] = self._reader.get_variable_to_shape_map()
+            saved = tf.compat.v1.MetaGraphDef.FromString(meta.read_bytes() if meta.exists() else b"")
+        self._graph = Graph(saved)
+
+    def is_used(self, scope: str) -> bool:
+        return bool(tf1_cells.products(self._graph, self._names(scope)[0]))
+
+    def may_be_lstm(self, scope: str) -> bool:
+        if products := tf1_cells.products(self._graph, self._names(scope)[0]):
+            return any(tf1_cells.splits_in_four(self._graph, each) for each in products)
+        return self._has_gates(scope, 4)
 
     def stack(self, kind: Kind, scopes: Scopes) -> Recurrent:
         count, directions = max(scopes)[0] + 1, sorted({reverse for _, reverse in scopes})
@@ -57,89 +85,75 @@ class _Checkpoint:
             raise WeightsError("some of its layers or directions are missing, or are cells of another kind")
         if count > 1 and len(directions) > 1 and re.search(r"(^|/)fw/(.*/)?cell_0/", scopes[0, False]):
             raise refuse("two separate stacks, one for each direction")
+        steps = {place: self._steps(kind, scope) for place, scope in scopes.items()}
+        assumed: list[str] = []
+        for (layer, reverse), own in steps.items():
+            below, above = (steps.get((layer + offset, reverse), []) for offset in (-1, 1))
+            for step in own:
+                assumed += tf1_cells.check_surroundings(self._graph, step, below, above)
+        if not all(steps.values()):
+            bias = "" if kind == "gru" else f", with a forget bias of {self._bias(scopes[0, False], []):g}"
+            assumed.append(
+                f"no .meta graph shows its cells, so they are taken to be plain ones with tanh{bias}"
+            )
         layers = (
-            tuple(self._cell(kind, scopes[layer, each]) for each in directions) for layer in range(count)
+            tuple(self._cell(kind, scopes[layer, each], steps[layer, each]) for each in directions)
+            for layer in range(count)
         )
-        return Recurrent(kind, tuple(layers))
+        return Recurrent(kind, tuple(layers), tuple(dict.fromkeys(assumed)))
 
-    def _cell(self, kind: Kind, scope: str) -> Cell:
+    def _steps(self, kind: Kind, scope: str) -> list[Step]:
+        """Each use of the cell in the graph."""
         for part, variant in _VARIANTS.items():
-            if any(name.startswith(f"{scope}/{part}") for name in self.names):
+            if any(name.startswith(f"{scope}/{part}") for name in self.shapes):
                 raise refuse(variant)
-        nodes = self._nodes(scope)
-        for node in nodes.values():
-            if node.op in _OTHER_ACTIVATIONS:
-                raise refuse("clipping (cell_clip)" if node.op == "Minimum" else f"the activation {node.op}")
-            if "cell_clip" in node.attr and node.attr["cell_clip"].f > 0:
-                raise refuse("clipping (cell_clip)")
-        parts = (
-            [self._pair(f"{scope}/{part}") for part in ("gates", "candidate")]
-            if kind == "gru"
-            else [self._pair(scope)]
-        )
-        kernel, bias = (np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+        parts = self._parts(kind, scope)
+        if not (
+            self._has_gates(parts[0], 4 if kind == "lstm" else 2)
+            and set(self._names(parts[-1])) <= set(self.shapes)
+        ):
+            raise WeightsError(f"its variables do not have the names and shapes of a TF1 {kind.upper()} cell")
+        kernel, bias = self._names(parts[0])
+        if not (products := tf1_cells.products(self._graph, kernel)):
+            known = tuple(
+                f"{name}/" for part in parts for name in self._names(part)
+            )  # with optimisers' slots
+            for name in self.shapes:
+                if name.startswith(f"{scope}/") and not f"{name}/".startswith(known):
+                    raise refuse(f"a variable that no plain cell has ({name})")
+        if kind == "lstm":
+            return [tf1_cells.lstm_step(self._graph, each, bias) for each in products]
+        return [tf1_cells.gru_step(self._graph, each, bias, self._names(parts[1])) for each in products]
+
+    def _cell(self, kind: Kind, scope: str, steps: list[Step]) -> Cell:
+        with parsing():
+            pairs = [
+                list(map(self._reader.get_tensor, self._names(part))) for part in self._parts(kind, scope)
+            ]
+        kernel, bias = (np.concatenate(arrays, axis=-1) for arrays in zip(*pairs, strict=True))
         order = "rzn" if kind == "gru" else "igfo"
         units = len(bias) // len(order)
         if kind == "lstm":
-            bias[2 * units : 3 * units] += self._forget_bias_of(scope, nodes)
+            bias[2 * units : 3 * units] += self._bias(scope, steps)
         return cell(order, kernel[:-units], kernel[-units:], bias)
 
-    def _pair(self, scope: str) -> list[Any]:
-        names = ("kernel", "bias") if f"{scope}/kernel" in self.names else ("weights", "biases")
-        return [self._reader.get_tensor(f"{scope}/{name}") for name in names]
-
-    def _forget_bias_of(self, scope: str, nodes: dict[str, Any]) -> float:
-        """It is added at run time: to the one gate that gets a constant before its sigmoid."""
-        import tensorflow as tf
-
+    def _bias(self, scope: str, steps: list[Step]) -> float:
+        """The forget bias, which is added at run time."""
         if self._forget_bias is not None:
             return self._forget_bias
-
-        def sources(node: Any) -> list[Any]:
-            return [nodes[name] for name in (each.partition(":")[0] for each in node.input) if name in nodes]
-
-        sums = [
-            each
-            for node in nodes.values()
-            if node.op == "Sigmoid"
-            for each in sources(node)
-            if "Add" in each.op
-        ]
-        found = {
-            float(tf.make_ndarray(each.attr["value"].tensor))
-            for node in sums
-            for each in sources(node)
-            if each.op == "Const"
-        }
-        found |= {node.attr["forget_bias"].f for node in nodes.values() if "forget_bias" in node.attr}
-        if len(found) > 1:
+        if len(found := {step.forget_bias for step in steps}) > 1:
             raise WeightsError(f"its graph has several forget biases, {sorted(found)}; pass forget_bias")
         return found.pop() if found else 0.0 if "cudnn_compatible" in scope else 1.0
 
-    def _nodes(self, scope: str) -> dict[str, Any]:
-        """The ops of a cell, if its graph was saved. Their names have a loop's scopes among the cell's."""
-        parts = map(re.escape, scope.split("/"))
-        own = re.compile(r"(_\d+)?/(.*/)?".join(parts) + r"(_\d+)?/")
-        nodes = {
-            node.name: node for node in self._graph if own.search(node.name) and "gradients" not in node.name
-        }
-        # A loop's body may be a function, in which the outer scopes are gone.
-        last = re.compile(rf"(^|/){re.escape(scope.rpartition('/')[2])}(_\d+)?/")
-        return (
-            nodes
-            if any(node.op in ("Sigmoid", "LSTMBlockCell", "BlockLSTM") for node in nodes.values())
-            else {
-                node.name: node
-                for node in self._graph
-                if last.search(node.name) and "gradients" not in node.name
-            }
-        )
+    def _has_gates(self, scope: str, gates: int) -> bool:
+        match [self.shapes.get(name) for name in self._names(scope)]:
+            case [[rows, width], [bias]]:
+                return width == bias and not width % gates and rows > width // gates
+        return False
 
-    @functools.cached_property
-    def _graph(self) -> list[Any]:
-        import tensorflow as tf
+    def _parts(self, kind: Kind, scope: str) -> list[str]:
+        return [f"{scope}/gates", f"{scope}/candidate"] if kind == "gru" else [scope]
 
-        if not (path := Path(f"{self._path}.meta")).exists():
-            return []
-        graph = tf.compat.v1.MetaGraphDef.FromString(path.read_bytes()).graph_def
-        return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    def _names(self, scope: str) -> list[str]:
+        names = ("kernel", "bias") if f"{scope}/kernel" in self.shapes else ("weights", "biases")
+        return [f"{scope}/{name}" for name in names]

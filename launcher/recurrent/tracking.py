@@ -1,0 +1,25 @@
+"""Keras 3 does not see a tf.Module's variables, so one inside a layer would never train."""
+
+import sys
+import traceback
+from typing import Any
+
+from tensorflow.python.eager import record
+
+
+def refuse_if_unseen(module: Any) -> None:
+    """Only while gradients are being taken, since inference is right as it is."""
+    layer_class = getattr(sys.modules.get("keras.src.layers.layer"), "Layer", None)
+    if not (layer_class and record.could_possibly_record()):
+        return
+    frames = (
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "__call__"
+    )
+    callers = [each for frame in frames if isinstance(each := frame.f_locals.get("self"), layer_class)]
+    seen = {id(each) for layer in callers for each in (*layer.trainable_weights, *layer.trainable_variables)}
+    if callers and not seen.issuperset(map(id, module.trainable_variables)):
+        raise TypeError(
+            f"Keras 3 does not see the variables of a launcher.recurrent.{type(module).__name__}, so it "
+            f"would never train inside {callers[0].name!r}. Use launcher.layers.LSTM or GRU there, or call "
+            "it outside Keras's layers. To keep a stack frozen, give it trainable=False."
+        )
