@@ -201,6 +201,15 @@ def test_placed_layers_keep_their_optimisers_state_and_serve_without_the_cluster
     subprocess.run([sys.executable, "-c", SERVE], cwd=work.path, check=True)
 
 
+def test_a_saved_model_trains_on(tmp_path):
+    module = tf.Module()
+    module.lstm = recurrent.LSTM(3, [2, 2], chunks=2)
+    module.serve = tf.function(lambda x: module.lstm(x)[0], input_signature=[tf.TensorSpec([None, None, 3])])
+    module.all = list(module.lstm.trainable_variables)
+    tf.saved_model.save(module, tmp_path)
+    close(*(with_gradients(each.serve, each.all) for each in (tf.saved_model.load(tmp_path), module)))
+
+
 def test_a_sessions_saved_model_runs_without_its_tasks(tmp_path):
     v1 = tf.compat.v1
     with tf.Graph().as_default():

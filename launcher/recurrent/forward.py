@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from launcher.recurrent import cells, chunks, pipeline
+from launcher.recurrent import cells, chunks, pipeline, scan
 from launcher.recurrent.cells import Tensors
 from launcher.recurrent.dropout import scaled
 from launcher.recurrent.placement import Device, Tensor, fan_out, on, placed
@@ -59,15 +59,9 @@ class Forward(NamedTuple):
             halves = []
             for reverse, (direction, own) in enumerate(zip(layer, copies, strict=True)):
                 with tf.name_scope(direction.name):
+                    scans = scan.scans(direction.cell, bool(reverse), self.holds)
                     outputs, ended = pipeline.run(
-                        direction.cell,
-                        bool(reverse),
-                        self.holds,
-                        device,
-                        direction.weights,
-                        own,
-                        masks,
-                        next(initial),
+                        scans, device, direction.weights, own, masks, next(initial), number > 0
                     )
                 halves.append(outputs)
                 final.append(tuple(ended) if len(ended) > 1 else ended[0])

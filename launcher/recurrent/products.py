@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.util import _pywrap_util_port
 
 from launcher.recurrent.placement import Tensor, compiled
 
@@ -15,7 +16,7 @@ _ALL = slice(None)
 
 def for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tensor:
     """[time, batch, features] times a matrix."""
-    matmul = _by_xla if matrix.shape.num_elements() >= _LARGE else tf.matmul
+    matmul = _by_xla if _is_for_xla(matrix.shape.num_elements()) else tf.matmul
     product = matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix, transpose_b=transpose_b)
     steps, batch = (x.shape[axis] or tf.shape(x)[axis] for axis in (0, 1))
     return tf.reshape(product, [steps, batch, product.shape[-1]])
@@ -23,7 +24,7 @@ def for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tenso
 
 def weight_gradient(rows: Tensor, d_rows: Tensor) -> Tensor:
     """That of W in `rows @ W`."""
-    if rows.shape[1] * d_rows.shape[1] < _LARGE:
+    if not _is_for_xla(rows.shape[1] * d_rows.shape[1]):
         return tf.matmul(rows, d_rows, transpose_a=True)
     return _by_xla(tf.transpose(rows), d_rows)  # XLA is slow when it transposes the first factor itself.
 
@@ -54,8 +55,12 @@ class LoopMatrix(NamedTuple):
         return bool(self.values.shape.num_elements() >= _LARGE and (rows.shape[0] or 0) <= _FEW_ROWS)
 
 
+def _is_for_xla(weights: int) -> bool:
+    """XLA's kernel is a tenth slower than oneDNN's, and up to twice as fast as TensorFlow's other one."""
+    return weights >= _LARGE and not _pywrap_util_port.IsMklEnabled()
+
+
 def _by_xla(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
-    """Level with oneDNN's kernel, and twice as fast as the one that TensorFlow uses on CPUs without it."""
     return tf.ensure_shape(
         _matmul(a.dtype, transpose_b)(a, b), [a.shape[0], b.shape[0 if transpose_b else 1]]
     )

@@ -15,7 +15,7 @@ class Scans:
     """Where the mask is false, the state stays. The output is zero there, or with `holds` the state's h."""
 
     def __init__(self, cell: Cell, reverse: bool, holds: bool) -> None:
-        self._cell, self._reverse, self._holds = cell, reverse, holds
+        self._cell, self.reverse, self._holds = cell, reverse, holds
         self._compiled_recurrence = compiled(self._recurrence)
         self.forward_as_one_op = compiled(self.forward)
         self.backward = compiled(self._backward)
@@ -33,8 +33,8 @@ class Scans:
             after, saved = self._cell.step(tf.gather(projected, at) + bias, before, recurrent)
             return _chosen(mask, at, after, before), [*before, saved]
 
-        last, history = _loop(step, state, tf.shape(projected)[0], self._reverse)
-        hs = [last[0][None], history[0][:-1]] if self._reverse else [history[0][1:], last[0][None]]
+        last, history = _loop(step, state, tf.shape(projected)[0], self.reverse)
+        hs = [last[0][None], history[0][:-1]] if self.reverse else [history[0][1:], last[0][None]]
         outputs = _masked(None if self._holds else mask, tf.concat(hs, 0))
         return tf.ensure_shape(outputs, [*projected.shape[:2], recurrent[0].values.shape[0]]), last, history
 
@@ -52,7 +52,7 @@ class Scans:
             )
             return _chosen(mask, at, d_before, d_after), [d_projected]
 
-        d_first, (d_projected,) = _loop(step, d_last, tf.shape(d_outputs)[0], not self._reverse)
+        d_first, (d_projected,) = _loop(step, d_last, tf.shape(d_outputs)[0], not self.reverse)
         return d_first, _masked(mask, d_projected)
 
     def weight_gradients(self, x: Tensor, mask: Tensor, history: Tensors, d_projected: Tensor) -> Tensors:
