@@ -1,5 +1,6 @@
 """A file gives its framework's own outputs, or is refused by name. Never anything else."""
 
+import itertools
 import random
 import warnings
 
@@ -161,6 +162,19 @@ def test_onnx_inside_an_if_with_hard_gates_and_quantised(tmp_path):
     graph.node[0].CopyFrom(make.make_node("If", ["wanted"], ["result"], **branches))
     onnx.save(model, tmp_path / "a.onnx")
     matches(weights.load(tmp_path / "a.onnx"), wanted)
+
+
+def test_an_onnx_state_that_a_deep_model_computes_is_left_to_the_caller(tmp_path):
+    model = onnx.load(onnx_node(tmp_path / "a.onnx", "GRU"))
+    names = ["X", *(f"hidden{number}" for number in range(2000))]
+    gru = onnx.helper.make_node("GRU", ["X", "W", "R", "B", "", names[-1]], ["Y"], hidden_size=4)
+    del model.graph.node[:]
+    model.graph.node.extend(
+        [*(onnx.helper.make_node("Relu", [a], [b]) for a, b in itertools.pairwise(names)), gru]
+    )
+    onnx.save(model, tmp_path / "a.onnx")
+    with pytest.warns(UserWarning, match="zero unless you pass `state`"):
+        weights.load(tmp_path / "a.onnx")
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -22,6 +22,13 @@ class Graph:
         self._makers = {name: node for node in graph.node for name in node.output}
         self._types = {each.name: each.type for each in (*graph.input, *graph.value_info, *graph.output)}
         self._origins: dict[str, set[Origin]] = {}
+        self._inputs = {each.name for each in graph.input} - set(self._stored)
+        # What the inputs' values reach. It is found going forwards, since a model may be too deep to recurse.
+        self._varying = set(self._inputs)
+        for node in graph.node:
+            is_reached = node.op_type not in ("Shape", "Size") and any(map(self._varies, node.input))
+            if is_reached or any(each.HasField("g") for each in node.attribute):
+                self._varying.update(filter(None, node.output))
 
     def nodes(self) -> Iterator[tuple["Graph", Any]]:
         for node in self._graph.node:
@@ -52,8 +59,11 @@ class Graph:
         return owner._origins[name]
 
     def _owner(self, name: str) -> "Graph":
-        is_own = name in self._makers or name in self._stored or name in self._types
+        is_own = name in self._makers or name in self._stored or name in self._inputs
         return self if is_own or not self._outer else self._outer._owner(name)
+
+    def _varies(self, name: str) -> bool:
+        return name in self._owner(name)._varying
 
     def _inner(self, node: Any) -> list["Graph"]:
         return [Graph(each.g, self._opsets, self) for each in node.attribute if each.HasField("g")]
@@ -62,12 +72,9 @@ class Graph:
         if name in self._stored:
             return onnx.numpy_helper.to_array(self._stored[name])
         node = self._makers.get(name)
-        if (
-            node is None
-            or node.domain not in ("", "ai.onnx")
-            or "Random" in node.op_type
-            or self._inner(node)
-        ):
+        if node is None or node.domain not in ("", "ai.onnx") or "Random" in node.op_type:
+            return None
+        if self._varies(name) and node.op_type not in RESHAPING:
             return None
         inputs = {}
         for each in filter(None, node.input):
@@ -102,14 +109,14 @@ class Graph:
             }
         if node.op_type in ("Shape", "Size"):
             return {"stored"}
+        is_copy = node.op_type in (*_COPYING, "Concat", "Where")
+        if self._varies(name) and not is_copy:
+            return {"computed"}
         inputs = node.input[:1] if node.op_type in _COPYING else node.input[node.op_type == "Where" :]
         each_ones = [self.origins(each) for each in inputs if each]
-        found = {origin for origins in each_ones for origin in origins}
-        if node.op_type in (*_COPYING, "Concat", "Where"):
-            return found
-        if node.op_type == "Mul" and {"zeros"} in each_ones:
-            return {"zeros"}
-        return {"computed" if found & {"input", "computed"} or self._inner(node) else "stored"}
+        if is_copy:
+            return {origin for origins in each_ones for origin in origins}
+        return {"zeros" if node.op_type == "Mul" and {"zeros"} in each_ones else "stored"}
 
 
 def settings(node: Any) -> dict[str, Any]:

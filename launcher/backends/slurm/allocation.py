@@ -33,7 +33,7 @@ def node_groups(job: str, shown: str) -> list[tuple[str, str]]:
     )
     if re.match(r"\d+ HetJobId=", record):
         raise LaunchError(f"Slurm job {job} is {HETEROGENEOUS}")
-    groups = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)$", record, re.M)
+    groups = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.*?(?: GRES=(.*))?$", record, re.M)
     if not (groups and re.search(r"^ +JobState=(RUNNING|CONFIGURING)", record, re.M)):
         raise LaunchError(f"Slurm job {job} is not running; unset SLURM_JOB_ID to ask for a new one")
     return [(names, _as_option(gres)) for names, gres in groups]
