@@ -120,6 +120,19 @@ def test_seq2seq_drops_only_in_training():
     assert len({float(model.loss(ids, ids, training=flag)) for flag in (True, True, False)}) == 3
 
 
+def test_autograph_has_nothing_to_warn_of(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    stack, layer = recurrent.GRU(3, [2, 2], "/cpu:0", dropout=0.5), layers.LSTM(2, "/cpu:0", dropout=0.5)
+    model = recurrent.Seq2Seq(6, 4, "/cpu:0", "/cpu:0", dropout=0.5)
+
+    @tf.function
+    def run(x):
+        return stack(x, training=True)[0], layer(x, training=True), model.loss([[3]], [[4]], training=True)
+
+    shapes = [each.shape for each in run.get_concrete_function(X).outputs]
+    assert shapes == [(4, 5, 2), (4, 2), ()]
+
+
 def test_a_grus_signature_is_an_lstms_and_one_more():
     gru, lstm = (set(inspect.signature(each).parameters) for each in (recurrent.GRU, recurrent.LSTM))
     assert gru == lstm | {"reset_after"}

@@ -9,10 +9,13 @@ import re
 import warnings
 from typing import Any
 
+import tensorflow as tf
+
 _TASK = re.compile(r"/(job:\w+|replica:\d+|task:\d+)")
 _jobs: set[str] = set()
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def leave_out(device: str) -> None:
     if isinstance(device, str) and (job := re.search(r"/job:\w+", device)) and job[0] != "/job:localhost":
         _jobs.add(job[0])

@@ -51,7 +51,8 @@ class Forward(NamedTuple):
             device = layer[0].device
             with on(device):
                 # Drawn for the whole sequence, so that the chunks change nothing.
-                if (noise := self.noise(number, [steps, batch, xs[0].shape[-1]])) is not None:
+                noise = self.noise(number, [steps, batch, xs[0].shape[-1]])
+                if noise is not None:
                     pieces = [noise] * len(xs) if noise.shape[0] == 1 else chunking.split(noise)
                     xs = [scaled(device, x, piece) for x, piece in zip(xs, pieces, strict=True)]
                 # One copy for each direction, so that their gradients are added on this device.

@@ -4,9 +4,11 @@ import sys
 import traceback
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager import record
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def refuse_if_unseen(module: Any) -> None:
     """Only while gradients are being taken, since inference is right as it is."""
     layer_class = getattr(sys.modules.get("keras.src.layers.layer"), "Layer", None)
