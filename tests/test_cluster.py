@@ -36,6 +36,7 @@ def test_a_remote_eager_program_runs_unchanged(work):
 
 
 @pytest.mark.releases
+@pytest.mark.thorough
 def test_array_arithmetic_in_launches_at_once_has_one_size_of_graph(work):
     shapes = [("--size", 2), ("--size", 10_000_000, "--rounds", 5)]
     runs = [work.launch("cluster: {local: 3}", JOBS / "array_arithmetic.py", *shape) for shape in shapes]

@@ -71,6 +71,7 @@ def test_a_frozen_task_is_named(work, job, task):
     assert f"{task} froze" in run.stderr
 
 
+@pytest.mark.thorough
 def test_a_busy_task_is_not_blamed(work):
     job = """
         import time

@@ -49,6 +49,7 @@ def descend(batches, rate=0.05):
 
 
 @pytest.mark.releases
+@pytest.mark.thorough
 def test_the_example_trains_on_two_workers_and_the_report_has_its_steps_and_logs(work):
     job = [JOBS / "keras_lstm.py", "--epochs=2", "--characters=100000"]
     run = work.command("--out", work.path / "run0", "-n", 2, *job).ends()
@@ -66,6 +67,7 @@ def test_the_example_trains_on_two_workers_and_the_report_has_its_steps_and_logs
 
 
 @pytest.mark.releases
+@pytest.mark.thorough
 def test_without_a_seed_each_row_is_used_once_and_only_dropout_differs(work):
     job = script("""
         class Seen(keras.layers.Layer):

@@ -56,6 +56,7 @@ def test_outputs_and_gradients_are_kerass_own(kind, bidirectional, options):
     close(found, wanted)
 
 
+@pytest.mark.thorough
 def test_a_masked_model_trains_saves_and_loads(tmp_path):
     ids = np.random.default_rng(0).integers(1, 5, (32, 5)) * np.tile(MASK[:2], (16, 1))
     stack = [layers.GRU([8, 8], dropout=0.1, return_sequences=True), layers.LSTM(4), keras.layers.Dense(1)]

@@ -86,6 +86,7 @@ def task(device):
 
 
 @pytest.mark.releases
+@pytest.mark.thorough
 def test_keras_for_one_machine_trains_alike_and_saves_what_loads_anywhere(work):
     reference, run = alone(work, KERAS, "plain"), placed(work, "right: local:1", KERAS, "placed")
     numbers, (left, right), states, x = json.loads(run.ends().stdout)
@@ -178,6 +179,7 @@ def test_a_spec_of_scripts_is_refused_before_anything_starts(work):
 
 
 @pytest.mark.releases
+@pytest.mark.thorough
 def test_place_spreads_a_model_that_fits_on_no_one_task(work):
     job = """
         import os, tensorflow as tf
