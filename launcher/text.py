@@ -25,6 +25,10 @@ def shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def last_line(text: str) -> str:
+    return "".join(text.strip().splitlines()[-1:])
+
+
 def without_dumps(text: str) -> str:
     """Keep the first few values of each large array."""
 

@@ -12,6 +12,7 @@ from launcher.plan import Task
 from launcher.protocol import Hello
 from launcher.spec import Address, Spec
 from launcher.spec.address import LOCALHOST
+from launcher.text import last_line
 
 # Not `-m`: the working directory must not shadow a module.
 BOOT = "import sys; sys.path[:] = filter(None, sys.path)"
@@ -97,15 +98,15 @@ class Backend:
 
     def explain_failure(self, machine: str, code: int | None, stderr: str) -> str:
         """Why an agent never said hello, and the fix."""
-        last_line = (stderr.strip().splitlines() or [f"exit code {code}"])[-1]
-        if "No module named" in last_line:
-            return f"tf-launch is not installed ({last_line}); install it, or set `python` in the spec"
+        said = last_line(stderr) or f"exit code {code}"
+        if "No module named" in said:
+            return f"tf-launch is not installed ({said}); install it, or set `python` in the spec"
         if code in (126, 127):
-            return f"has no such Python ({last_line}); set `python` in the spec"
-        return f"cannot start the agent: {last_line}"
+            return f"has no such Python ({said}); set `python` in the spec"
+        return f"cannot start the agent: {said}"
 
     def explain_end(self, machine: str, stderr: str) -> str:
-        return f"the agent on {machine} ended. {''.join(stderr.strip().splitlines()[-1:])}".strip()
+        return f"the agent on {machine} ended. {last_line(stderr)}".strip()
 
     def explain_silence(self, machine: str, seconds: float) -> str:
         return f"{machine} has not answered for {seconds:g} s"

@@ -17,6 +17,7 @@ from launcher.backends.lines import Line, ProcessLine
 from launcher.errors import LaunchError
 from launcher.protocol import Hello
 from launcher.spec import Address, Spec
+from launcher.text import last_line
 
 _LONGEST_CONNECT_S = 15
 _SSH_FAILED = 255
@@ -74,7 +75,7 @@ class SshBackend(Backend):
             return super().explain_failure(machine, code, stderr)
         login = "@".join(filter(None, [self.spec.host(machine).user, machine]))
         cure = next((cure for sign, cure in _CURES.items() if sign in stderr), "check that `ssh {0}` works")
-        return f"unreachable ({''.join(stderr.strip().splitlines()[-1:])}); {cure.format(login)}"
+        return f"unreachable ({last_line(stderr)}); {cure.format(login)}"
 
     def _on_host(self, machine: str, command: list[str]) -> list[str]:
         options = {

@@ -35,4 +35,4 @@ def describe(spec: Spec) -> str:
         lines.append("Each task is pinned to cores of its own.")
     if spec.expose or elsewhere or any(task.machine != LOCALHOST for task in planned):
         lines.append(backend.open_ports)
-    return "\n".join(filter(None, ["\n".join([*lines, *spec.warnings()]), backend.request().rstrip()]))
+    return "\n".join([*lines, *spec.warnings(), backend.request()]).rstrip()

@@ -13,10 +13,11 @@ def checked_rate(rate: float) -> float:
     return rate
 
 
-def kept(shape: Any, rate: float, training: Any, dtype: Any, seed: int | None) -> Tensor:
-    """Factors with a mean of 1, or None if they are known to be all 1."""
+def kept(shape: Any, rate: float, training: Any, dtype: Any, seed: int | None, place: int) -> Tensor:
+    """Factors with a mean of 1, or None if they are known to be all 1. Each `place` draws its own."""
     if not rate or not (tf.is_tensor(training) or training):
         return None
+    seed = None if seed is None else seed + place
     dropped = rate * tf.cast(training, dtype)
     return tf.cast(tf.random.uniform(shape, dtype=dtype, seed=seed) >= dropped, dtype) / (1 - dropped)
 

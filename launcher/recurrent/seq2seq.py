@@ -8,6 +8,7 @@ import tensorflow as tf
 from launcher.recurrent import search
 from launcher.recurrent.cells import GRUResetAfter
 from launcher.recurrent.dropout import checked_rate, kept, scaled
+from launcher.recurrent.forward import side_by_side
 from launcher.recurrent.placement import Device, Tensor, Uniform, on, placed, unwatched, variable
 from launcher.recurrent.products import LoopMatrix
 from launcher.recurrent.stack import GRU
@@ -67,7 +68,7 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
             )
             memory, last = self.encoder(embedded, mask=mask)
             memory = self._dropped(self._here, memory, training, 1)
-            return DecoderState(placed(self._here, lambda *halves: tf.concat(halves, 1), *last), memory, mask)
+            return DecoderState(placed(self._here, side_by_side, *last), memory, mask)
 
     def step(self, ids: Tensor, state: DecoderState) -> tuple[Tensor, DecoderState]:
         """From the ids just written [batch]: the next logits [batch, vocabulary] and the next state."""
@@ -133,8 +134,7 @@ class Seq2Seq(tf.Module):  # type: ignore[misc]
             return search.beam(step, state.hidden, width, self.start, self.end, max_length)
 
     def _dropped(self, device: Device, x: Tensor, training: Any, place: int) -> Tensor:
-        seed = None if self._seed is None else self._seed + place
-        factors = kept(tf.shape(x), self.dropout, training, x.dtype, seed)
+        factors = kept(tf.shape(x), self.dropout, training, x.dtype, self._seed, place)
         return x if factors is None else scaled(device, x, factors)
 
 

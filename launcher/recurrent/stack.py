@@ -95,8 +95,7 @@ class _Stack(tf.Module):  # type: ignore[misc]
         tracking.refuse_if_unseen(self)
 
         def noise(layer: int, shape: list[Any]) -> Tensor:
-            seed = None if self._seed is None else self._seed + layer
-            return kept(shape, self.dropout, training, self.dtype, seed) if layer else None
+            return kept(shape, self.dropout, training, self.dtype, self._seed, layer) if layer else None
 
         forward = Forward(self._directions(), self.time_major, self._chunks, noise)
         return forward(tf.convert_to_tensor(x, self.dtype), state, lengths, mask)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import launcher
 from launcher.backends.kubernetes.manifests import CONTAINER, OTHER_VERSION, Manifest
-from launcher.text import shorten
+from launcher.text import last_line, shorten
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _DISRUPTIONS = {
@@ -82,7 +82,7 @@ def obstacle(pod: Manifest, events: Sequence[Manifest]) -> Obstacle:
 
 
 def _termination(ended: Manifest, image: str) -> str:
-    said = (ended.get("message", "").strip().splitlines() or [""])[-1]
+    said = last_line(ended.get("message", ""))
     wanted = f"Install tf-launch {launcher.__version__} in it, or set `python` in the spec"
     if ended.get("reason") == "OOMKilled":
         return "was OOMKilled: it ran out of memory. Raise `memory` in the spec"

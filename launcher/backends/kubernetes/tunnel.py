@@ -16,7 +16,7 @@ from launcher.backends.kubernetes.kubectl import ROLE, Kubectl
 from launcher.backends.kubernetes.pods import Pod, Pods
 from launcher.errors import LaunchError
 from launcher.spec import Spec
-from launcher.text import shorten
+from launcher.text import last_line, shorten
 
 _SILENT_S = 3  # The keeper speaks twice a second.
 _CONNECT_S = 10
@@ -102,7 +102,7 @@ class Tunnel:
                 finally:
                     process.kill()
             errors.seek(0)
-            return shorten("".join(os.fsdecode(errors.read()).strip().splitlines()[-1:]), 300)
+            return shorten(last_line(os.fsdecode(errors.read())), 300)
 
     def _is_of_use(self, pod: Pod, began: float) -> bool:
         if self._is_ended.is_set() or pod.ending:
