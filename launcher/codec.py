@@ -3,7 +3,9 @@
 Python holds each such byte as a lone surrogate, which msgspec refuses and the slower `json` escapes.
 """
 
+import functools
 import json
+import operator
 import re
 from typing import Any, Generic, TypeVar
 
@@ -27,8 +29,9 @@ def encode(value: object, spell_out: bool = False) -> bytes:
 
 
 class Decoder(Generic[_Value]):
-    def __init__(self, kind: Any) -> None:
-        self._kind, self._strict = kind, msgspec.json.Decoder(kind)
+    def __init__(self, *kinds: Any) -> None:
+        self._kind = functools.reduce(operator.or_, kinds)
+        self._strict = msgspec.json.Decoder(self._kind)
 
     def decode(self, text: bytes, spell_out: bool = False) -> _Value:
         value: _Value

@@ -42,12 +42,8 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
             raise ValueError("there must be a layer, and units and chunks must be at least 1")
         self.units = sizes[0] if np.ndim(units) == 0 else sizes
         self.devices = dealt_out(devices, len(sizes))
-        self.dropout, self.bidirectional, self.chunks, self.seed = (
-            checked_rate(dropout),
-            bidirectional,
-            chunks,
-            seed,
-        )
+        self.dropout, self.seed = checked_rate(dropout), seed
+        self.bidirectional, self.chunks = bidirectional, chunks
         self.return_sequences, self.return_state = return_sequences, return_state
         self.supports_masking = True
         self.supports_jit = False  # Its loops are compiled already, and XLA cannot span tasks.
@@ -120,21 +116,10 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
         return [own, *[None] * (len(self.compute_output_shape((1, 1, 1))) - 1)] if self.return_state else own
 
     def get_config(self) -> dict[str, Any]:
-        names = (
-            "units",
-            "devices",
-            "dropout",
-            "return_sequences",
-            "return_state",
-            "bidirectional",
-            "chunks",
-            "seed",
-        )
-        values = {name: getattr(self, name) for name in names}
-        return {
-            **super().get_config(),
-            **{name: list(each) if isinstance(each, list) else each for name, each in values.items()},
-        }
+        units = list(self.units) if isinstance(self.units, list) else self.units
+        names = "dropout", "return_sequences", "return_state", "bidirectional", "chunks", "seed"
+        plain = {name: getattr(self, name) for name in names}
+        return {**super().get_config(), "units": units, "devices": list(self.devices), **plain}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:

@@ -208,10 +208,7 @@ def processes(
         own |= gpu_variables[task.name]
         if task.run == "script":
             role = {"task": {"type": task.job, "index": task.index}} if task.job else {}
-            own |= {
-                "TF_CONFIG": json.dumps({"cluster": jobs, **role}),
-                "LAUNCH_ATTEMPT": str(launch_attempt),
-            }
+            own |= {"TF_CONFIG": json.dumps({"cluster": jobs, **role}), "LAUNCH_ATTEMPT": str(launch_attempt)}
             own |= {} if task.lead else {NOT_LEAD: "1"}
             own |= {"LAUNCH_TARGET": session_target} if session_target else {}
             filled = [_fill(text, task, jobs) for text in (*spec.args, *job.args)]

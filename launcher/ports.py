@@ -20,7 +20,7 @@ class Reservations:
 
     def reserve(self, port: int | None) -> int:
         try:
-            holder = self._hold(_any_interface())
+            holder = self._hold(any_interface())
             # Set late for a free port, so that the kernel picks one that nobody else holds.
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
             holder.bind(("", port or 0))
@@ -54,7 +54,8 @@ def _claim(port: int) -> str:
     return f"tf-launch-port-{port}"
 
 
-def _any_interface() -> socket.socket:
+def any_interface() -> socket.socket:
+    """An unbound TCP socket that takes IPv6 too, where the host has it."""
     if not socket.has_dualstack_ipv6():
         return socket.socket()
     sock = socket.socket(socket.AF_INET6)

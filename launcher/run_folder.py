@@ -18,7 +18,7 @@ import msgspec
 from launcher import codec
 from launcher.errors import InputError
 from launcher.records import protocol
-from launcher.records.events import FORMAT, AnyEvent, Event, Failure, RunBegan, RunEnded
+from launcher.records.events import FORMAT, KINDS, Event, Failure, RunBegan, RunEnded
 from launcher.text import short_name, size
 
 RUNS = Path("runs")
@@ -37,7 +37,7 @@ _SIGNS = {
 _FOLDERS = {"logs": "*.log*", "hosts": "*"}  # and what in each might be overwritten
 # The name of an empty file, for which even a full disk has room. It stands in for a RunEnded.
 _ENDED = re.compile(r"\.launch-ended-(succeeded|failed|interrupted)-(\d+)")
-_decoder = codec.Decoder[Event](AnyEvent)
+_decoder = codec.Decoder[Event](*KINDS)
 
 
 class RunFolder:

@@ -12,7 +12,7 @@ from launcher.staging.transfer import Failed, Receiver, Sender, ToReceiver, ToSe
 
 class Files:
     def __init__(self, stage: Stage, send: Callable[[Message], None]) -> None:
-        self.stage, self._send = stage, send
+        self.stage = stage
         self._receiver, self._sender = Receiver(stage, send), Sender(0, send)
         self._thread = ThreadPoolExecutor(1)
 

@@ -27,18 +27,9 @@ def hello() -> protocol.Hello:
     cores = min(cores, max(1, int(cgroups.quota_in_cores() or cores)))
     env = {name: os.environ[name] for name in _REPORTED_ENV if name in os.environ}
     caller = os.environ.get("SSH_CONNECTION", "").partition(" ")[0] or None
-    name, tensorflow = socket.gethostname(), versions.tensorflow()
+    name, tensorflow, obstacle = socket.gethostname(), versions.tensorflow(), support.obstacle()
     return protocol.Hello(
-        name,
-        cores,
-        env,
-        __version__,
-        tensorflow,
-        caller,
-        _cpus(),
-        _gpus(),
-        support.obstacle(),
-        sys.executable,
+        name, cores, env, __version__, tensorflow, caller, _cpus(), _gpus(), obstacle, sys.executable
     )
 
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from launcher.agent import host, link_tests, reaper, survey
@@ -37,7 +38,7 @@ def main() -> None:
     os.write(1, b"\n")  # Ends whatever a login shell printed.
     outbox = protocol.Outbox(os.dup(1))
     try:
-        Agent(outbox, reaper_alive, scratch).serve(patience_s)
+        Agent(outbox.send, reaper_alive, scratch).serve(patience_s)
     except Exception:
         traceback.print_exc()
     finally:
@@ -47,8 +48,8 @@ def main() -> None:
 
 
 class Agent:
-    def __init__(self, outbox: protocol.Outbox, reaper_alive: int, scratch: str) -> None:
-        self._outbox, self._send, self._scratch = outbox, outbox.send, scratch
+    def __init__(self, send: Callable[[Message], None], reaper_alive: int, scratch: str) -> None:
+        self._send, self._scratch = send, scratch
         self._selector = selectors.DefaultSelector()
         self._reservations = Reservations()
         self._tasks = Tasks(self._selector, self._send)

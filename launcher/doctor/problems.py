@@ -52,10 +52,8 @@ def _of_software(
     theirs = {"tf-launch": hello.version, "TensorFlow": hello.tensorflow} if hello else {}
     differing = [each for each, ours in results.versions.items() if theirs.get(each, ours) != ours]
     for package in differing:
-        has, ours = (
-            f"{package} {theirs[package]}" if theirs[package] else f"no {package}",
-            results.versions[package],
-        )
+        has = f"{package} {theirs[package]}" if theirs[package] else f"no {package}"
+        ours = results.versions[package]
         yield Problem(f"{host.name} has {has}, and this machine has {ours}.", install(package, ours))
     if "tf-launch is not installed" in host.problem:
         yield Problem(
@@ -149,9 +147,8 @@ def _of_broken_link(host: HostResult, links: dict[str, Dialled], is_lasting: boo
         case "stalls":
             text = f"from {callers} to {host.name}, small packets arrive and large ones do not."
             return Problem(text, "Give both hosts and the network between them one MTU; `ip link` shows it.")
-    how = {"no answer": "there is no answer", "refused": "it is refused"}.get(
-        link.fault or "", "there is no route"
-    )
+    symptoms = {"no answer": "there is no answer", "refused": "it is refused"}
+    how = symptoms.get(link.fault or "", "there is no route")
     fixed = sorted({str(task.address.port) for task in host.tasks if task.address and task.address.port})
     has_free = any(task.address and not task.address.port for task in host.tasks)
     ports = ",".join([*fixed, *["{}:{}".format(*host.survey.free_ports)] * has_free])
@@ -197,10 +194,7 @@ def _of_slow_links(results: Results) -> Iterator[Problem]:
 
 def _of_attached(results: Results, backend: Backend) -> Iterator[Problem]:
     for task in backend.planned() if results.attached else ():
-        server, wanted = (
-            results.attached.get(task.name),
-            backend.spec.cluster[task.job].gpus if task.job else 0,
-        )
-        if server and server.gpus < (wanted or 0):
-            text = f"{task.name} should have {plural(wanted or 0, 'GPU')}, and its server has {server.gpus}."
+        wanted = (backend.spec.cluster[task.job].gpus or 0) if task.job else 0
+        if (server := results.attached.get(task.name)) and server.gpus < wanted:
+            text = f"{task.name} should have {plural(wanted, 'GPU')}, and its server has {server.gpus}."
             yield Problem(text, "Start it with `launch serve` and this spec, which says what is missing.")

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from launcher.errors import LaunchError
 from launcher.guard import loopback, seccomp, sockets
 from launcher.guard.gate import GRPC_ACCEPT
+from launcher.ports import any_interface
 
 _REUSE_PORT = "TF_GRPC_REUSE_PORT"
 _SO_ATTACH_REUSEPORT_CBPF = 51
@@ -69,10 +70,7 @@ def _hand_over(listeners: list[int], to_agent: socket.socket, agent: int) -> Non
 
 def _decoy() -> socket.socket:
     """The first listener on a shared port, with a rule that gives it every connection."""
-    has_both = socket.has_dualstack_ipv6()
-    decoy = socket.socket(socket.AF_INET6 if has_both else socket.AF_INET)
-    if has_both:
-        decoy.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+    decoy = any_interface()
     decoy.bind(("", 0))  # Before the port is shared, so that it is nobody else's.
     decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
     decoy.listen()

@@ -1,6 +1,7 @@
 """`launch place`: its scratch folder, its trials and its file."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import shutil
@@ -76,6 +77,6 @@ def _keep_earlier(path: Path) -> str:
     """It may have been edited by hand."""
     if not os.path.lexists(path):
         return ""
-    names = (path.with_name(f"{path.name}.{number}") for number in range(1, 1 << 30))
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
     free = next(each for each in names if not os.path.lexists(each))
     return f", and kept the earlier one as {path.rename(free)}"

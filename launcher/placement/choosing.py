@@ -85,15 +85,8 @@ class Chooser:
             self._run_again(original, best)
         kept = best if not original or best.timing.is_clearly_below(original.timing) else original
         remarks = self._why(kept, original, planner, candidates, whole)
-        return Choice(
-            self._step,
-            self._tried,
-            original,
-            kept,
-            self._limits,
-            planner.on_one_task(self._tasks[0]),
-            remarks,
-        )
+        on_first_task = planner.on_one_task(self._tasks[0])
+        return Choice(self._step, self._tried, original, kept, self._limits, on_first_task, remarks)
 
     def _measure(self) -> tuple[Planner, Measured]:
         """With a limit, the variables are dealt out as they are made, so that no task holds them all."""
@@ -152,10 +145,8 @@ class Chooser:
 
     def _check_weights(self, result: Measured) -> None:
         variables = [node for node in result.nodes if node.role == "variable"]
-        total, largest = (
-            sum(node.sizes[0] for node in variables),
-            max(variables, key=lambda node: node.sizes[0], default=None),
-        )
+        total = sum(node.sizes[0] for node in variables)
+        largest = max(variables, key=lambda node: node.sizes[0], default=None)
         room = [self._limits.get(task, float("inf")) for task in self._tasks]
         if largest and largest.sizes[0] > max(room):
             raise InputError(
@@ -210,13 +201,8 @@ class Chooser:
 
     def _best(self) -> Tried:
         placed = [each for each in self._tried if each.placement.tasks]
-        return min(
-            placed,
-            key=lambda each: (
-                bool(self._over(each)) and not all(map(self._over, placed)),
-                each.timing.step_us,
-            ),
-        )
+        fitting = [each for each in placed if not self._over(each)]
+        return min(fitting or placed, key=lambda each: each.timing.step_us)
 
     def _over(self, tried: Tried) -> list[str]:
         return [task for task, limit in self._limits.items() if tried.timing.peak_bytes.get(task, 0) > limit]

@@ -10,10 +10,8 @@ from launcher.records.placement import HOME, REST, Edge, Group, Layout, Node, Pl
 
 def of(step: str, nodes: Sequence[Node], placement: Placement, is_exact: bool) -> Layout:
     """The nodes have their tasks. Groups come in the order of the forward pass."""
-    keys, leaders = (
-        grouping.keys(grouping.unplaced(nodes), Names(placement.tasks), False),
-        grouping.leaders(nodes),
-    )
+    keys = grouping.keys(grouping.unplaced(nodes), Names(placement.tasks), False)
+    leaders = grouping.leaders(nodes)
     is_late, is_weight = grouping.after_gradients(nodes), grouping.from_weights(nodes)
     own = [
         (_label(key, node.task or HOME, placement), node.task or HOME)
@@ -44,10 +42,6 @@ def of(step: str, nodes: Sequence[Node], placement: Placement, is_exact: bool) -
 
 
 def _label(key: str, task: str, placement: Placement) -> str:
-    return (
-        "(input)"
-        if task == HOME
-        else key
-        if key != REST and placement.tasks.get(key) == task
-        else "(the rest)"
-    )
+    if task == HOME:
+        return "(input)"
+    return key if key != REST and placement.tasks.get(key) == task else "(the rest)"

@@ -365,34 +365,4 @@ class RunEnded(Event):
     failure: Failure | None
 
 
-AnyEvent = (
-    RunBegan
-    | Queued
-    | AttemptBegan
-    | Shrunk
-    | ClusterKnown
-    | StartedOver
-    | Replaced
-    | Returned
-    | PhaseEnded
-    | Clock
-    | Started
-    | Joining
-    | Exited
-    | Usage
-    | Steps
-    | Trace
-    | Profile
-    | Training
-    | Sharing
-    | Regrouped
-    | Resumed
-    | Fitting
-    | Graph
-    | Placed
-    | Measured
-    | Note
-    | Notice
-    | AttemptEnded
-    | RunEnded
-)
+KINDS = Event.__subclasses__()

@@ -38,9 +38,7 @@ class Node(Struct, array_like=True):
     name: str
     type: str
     role: Role
-    path: (
-        str  # its scopes as the user named them; a gradient has its forward op's, and a variable its name too
-    )
+    path: str  # its scopes as the user named them; a gradient has its forward op's, a variable its name too
     inputs: list[tuple[int, int]] = []  # a node, and which of its outputs
     sizes: list[int] = []  # of its outputs; of a variable, its value
     after: list[int] = []

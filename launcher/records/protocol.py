@@ -1,7 +1,5 @@
 """What the supervisor, the agents and the tasks say to each other, as JSON lines, beside the events."""
 
-import functools
-import operator
 import os
 import queue
 import signal
@@ -14,7 +12,7 @@ from msgspec import Struct
 from launcher import codec, program
 from launcher.program import ProgramKind
 from launcher.records import events
-from launcher.records.events import AnyEvent, Message, TraceMode
+from launcher.records.events import Message, TraceMode
 from launcher.records.placement import Placement, Trial
 
 Stream = Literal["stdout", "stderr"]
@@ -512,35 +510,14 @@ class Signalled(Message):
     direct: bool  # not through the reaper, so Slurm has signalled the tasks too
 
 
-_PASSING = [kind for kind in Message.__subclasses__() if kind.__module__ == __name__]
-decode = codec.Decoder[Message](functools.reduce(operator.or_, _PASSING, AnyEvent)).decode
+_KINDS = [kind for kind in Message.__subclasses__() if kind.__module__ == __name__]
+decode = codec.Decoder[Message](*_KINDS, *events.KINDS).decode
 _task_decoder = codec.Decoder[Message](
-    (
-        events.Started
-        | events.Joining
-        | events.Training
-        | events.Sharing
-        | events.Regrouped
-        | events.Resumed
-        | events.Fitting
-        | events.Note
-        | events.Notice
-    )
-    | (events.Steps | events.Trace | events.Profile | events.Graph | events.Placed | events.Measured)
-    | (SaveSnapshot | LoadSnapshot)
-    | (
-        Window
-        | WindowReady
-        | KeyValue
-        | Serving
-        | Exiting
-        | Lingering
-        | Raised
-        | Refused
-        | OwnConfig
-        | Stacks
-    )
-    | (KnowsCluster | Devices | AllReduce)
+    events.Started | events.Joining | events.Note | events.Notice | events.Placed | events.Measured,
+    events.Training | events.Sharing | events.Regrouped | events.Resumed | events.Fitting,
+    events.Steps | events.Trace | events.Profile | events.Graph | Window | WindowReady,
+    Serving | Exiting | Lingering | Raised | Refused | OwnConfig | KnowsCluster | Stacks,
+    KeyValue | SaveSnapshot | LoadSnapshot | Devices | AllReduce,
 )
 
 

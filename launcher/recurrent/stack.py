@@ -56,12 +56,8 @@ class _Stack(tf.Module):  # type: ignore[misc]
         if dropout and len(sizes) == 1:
             warnings.warn("dropout is between layers, so with one layer it does nothing", stacklevel=2)
         places = dealt_out(devices, len(sizes))
-        self.input_size, self.time_major, self.dtype, self._chunks = (
-            input_size,
-            time_major,
-            tf.as_dtype(dtype),
-            chunks,
-        )
+        self.input_size, self.dtype = input_size, tf.as_dtype(dtype)
+        self.time_major, self._chunks = time_major, chunks
         uniform = Uniform(seed, self.dtype)
         self.layers: list[list[_Direction]] = []
         with self.name_scope:
@@ -123,12 +119,9 @@ class _Stack(tf.Module):  # type: ignore[misc]
         }
 
     def _stored_values(self, cell: Cell) -> dict[str, Any]:
-        names = [
-            "kernel",
-            "bias",
-            "recurrent_kernel",
-            *["recurrent_bias"] * (cell.recurrent_bias is not None),
-        ]
+        names = ["kernel", "bias", "recurrent_kernel"]
+        if cell.recurrent_bias is not None:
+            names.append("recurrent_bias")
         return {name: functools.partial(tf.constant, getattr(cell, name), self.dtype) for name in names}
 
 

@@ -64,9 +64,8 @@ def render(
     tasks = [task.name for task in report.tasks]
     samples = [step.typical for step in steps[:_MOST_STEPS]]
     if steps:
-        samples[1:1] = [sample for sample in steps[0].samples if sample is not steps[0].typical][
-            1 - _MOST_CALLS :
-        ]
+        others = [sample for sample in steps[0].samples if sample is not steps[0].typical]
+        samples[1:1] = others[1 - _MOST_CALLS :]
     data: dict[str, Any] = {
         "tasks": tasks,
         "calls": [_timeline(sample, tasks) for sample in samples],

@@ -22,12 +22,9 @@ class _Row(NamedTuple):
 def status(folder: RunFolder) -> str:
     if run_lock.is_live(folder):
         return "running"
-    end = folder.last_event()
-    return (
-        f"{end.status}{f' ({end.exit_code})' * (end.status == 'failed')}"
-        if isinstance(end, RunEnded)
-        else "killed"
-    )
+    if not isinstance(end := folder.last_event(), RunEnded):
+        return "killed"
+    return f"failed ({end.exit_code})" if end.status == "failed" else end.status
 
 
 def describe() -> str:

@@ -23,16 +23,8 @@ from launcher.spec.secrets import REDACTED, Redactor
 from launcher.text import columns, duration, number, printable, shorten
 from launcher.timing.ledger import Ledger
 
-EVENTS = (
-    RunBegan,
-    AttemptBegan,
-    Shrunk,
-    StartedOver,
-    Started,
-    Usage,
-    Steps,
-    RunEnded,
-)  # Traces are large, and not needed.
+# The table needs no traces, which are large.
+EVENTS = RunBegan, AttemptBegan, Shrunk, StartedOver, Started, Usage, Steps, RunEnded
 _MOST_METRICS, _MOST_STEPS = 8, 2
 _FLAG = re.compile(r"--?[A-Za-z]")
 
@@ -137,13 +129,9 @@ def _tasks(tasks: int | list[str]) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(str, value))
-    return (
-        f"{value:g}"
-        if isinstance(value, float)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else str(value)
-    )
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _step_times(ledger: Ledger) -> dict[str, str]:

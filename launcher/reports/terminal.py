@@ -1,5 +1,6 @@
 """The report in one screen."""
 
+import heapq
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def failure(report: Report, stream: int) -> str:
     if failed.details and is_traceback:
         parts.insert(0, plain(without_dumps(failed.details.rstrip())))
     elif failed.details:
-        parts += [plain("Its last log lines:" if failed.task else "")] * bool(failed.task)
+        parts += [plain("Its last log lines:")] * bool(failed.task)
         parts += [plain(f"  {line}") for line in without_dumps(failed.details).splitlines()]
     parts += [plain(line) for line in failed.stacks.splitlines()]
     if failed.diagnosis:
@@ -138,9 +139,7 @@ def _layers(report: Report) -> Iterator[RenderableType]:
 
 
 def _tasks(report: Report) -> Iterator[RenderableType]:
-    busiest = sorted(report.tasks, key=lambda task: (-(task.compute_ms or 0), -(task.cpu_s or 0)))[
-        :_MOST_TASKS
-    ]
+    busiest = heapq.nlargest(_MOST_TASKS, report.tasks, lambda task: (task.compute_ms or 0, task.cpu_s or 0))
     has_hosts = len({task.host for task in report.tasks}) > 1
     rows: list[list[Cell]] = [
         [

@@ -16,15 +16,7 @@ from launcher.errors import InputError
 from launcher.spec import forms, mistakes, overrides, pods
 from launcher.spec.address import LOCALHOST, Address
 from launcher.spec.document import MAX_BYTES, Document, is_null
-from launcher.spec.model import (
-    JOB_NAME,
-    MAX_TASKS,
-    TF_CONFIG_KEYS,
-    TRAINING_JOBS,
-    Host,
-    Job,
-    Spec,
-)
+from launcher.spec.model import JOB_NAME, MAX_TASKS, TF_CONFIG_KEYS, TRAINING_JOBS, Host, Job, Spec
 from launcher.text import shorten, suggestion
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")

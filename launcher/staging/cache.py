@@ -95,10 +95,8 @@ class Cache:
 def _is_intact(status: os.stat_result, entry: Entry) -> bool:
     """A job may have changed it through its link. Some disks keep whole seconds only."""
     times = (entry.modified_ns, entry.modified_ns // 10**9 * 10**9)
-    return (status.st_size, status.st_mode & 0o700) == (
-        entry.size,
-        mode(entry),
-    ) and status.st_mtime_ns in times
+    is_alike = status.st_size == entry.size and status.st_mode & 0o700 == mode(entry)
+    return is_alike and status.st_mtime_ns in times
 
 
 def _copy(source: str, target: str, entry: Entry, beat: Callable[[], None]) -> None:

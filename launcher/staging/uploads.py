@@ -87,10 +87,8 @@ class Uploads:
             if upload.error:
                 self.call_off(host)
                 raise upload.error
-        before, self._signs = (
-            self._signs,
-            sum(each.sender.progress.signs for each in self._under_way.values()),
-        )
+        before = self._signs
+        self._signs = sum(each.sender.progress.signs for each in self._under_way.values())
         return self._signs != before
 
     def status(self, is_live: bool) -> str:

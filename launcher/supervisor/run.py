@@ -118,19 +118,16 @@ class Run:
             return Outcome()
         ours: dict[str, str | None] = {"tf-launch": launcher.__version__}
         ours |= {"TensorFlow": versions.tensorflow()} if backend.needs_our_tensorflow else {}
-        cluster, links = (
-            ClusterState(
-                spec, planned, backend, ours, self._earlier_incarnations, self._is_script_once(planned)
-            ),
-            Links(backend, self._inbox, self._request.host_program_fd),
-        )
+        is_script_once = self._is_script_once(planned)
+        cluster = ClusterState(spec, planned, backend, ours, self._earlier_incarnations, is_script_once)
+        links = Links(backend, self._inbox, self._request.host_program_fd)
         self.signals.local_agent = links.local_pid
         if set(cluster.hosts) != {LOCALHOST}:
             self.signals.on_suspend = _SUSPENDED.format(backend.patience_s)
         spawner = Spawner(self._request, cluster, links, journal, self._run_id)
 
         def play(policy: Policy, first: Message | None = None) -> Outcome:
-            loop = Loop(policy, self._inbox, links, spawner, journal, lambda entry: self.on_key_value(entry))
+            loop = Loop(policy, self._inbox, links, spawner, journal, self.on_key_value)
             return loop.run(lambda: on_ready(spawner.cluster_spec()), first)
 
         try:

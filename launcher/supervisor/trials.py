@@ -46,10 +46,8 @@ class Trials:
     ) -> list[Event]:
         """Runs one trial, and returns its events. With no `step`, it finds the main step and measures it."""
         self._count += 1
-        self._spawner.placement, self._spawner.trial = (
-            placement,
-            Trial(self._count, spread or {}, step),
-        )
+        self._spawner.placement = placement
+        self._spawner.trial = Trial(self._count, spread or {}, step)
         earlier, start = list(self._folder.events(RunBegan, Clock)), self._folder.event_log.stat().st_size
         if (outcome := self._play(Policy(self._cluster, keeps_hosts=True))).exit_code:
             raise _Failed(outcome)

@@ -21,10 +21,8 @@ def run(words: list[str], channel: Channel) -> None:
     channel.handlers[Go] = lambda _: go.set()
     channel.listen_in_background()
     go.wait()
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and the command would inherit that.
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(words[0], words)

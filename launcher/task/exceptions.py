@@ -61,10 +61,8 @@ def _advice(error: BaseException, home: Home) -> str | None:
     if not isinstance(error, ImportError) or getattr(sys.modules["__main__"], "__spec__", None):
         return None
     script, is_relative = Path(home.own), "attempted relative import" in str(error)
-    folder, name = program.module_name(script) or (
-        script.parent.parent,
-        f"{script.parent.name}.{script.stem}",
-    )
+    guess = script.parent.parent, f"{script.parent.name}.{script.stem}"
+    folder, name = program.module_name(script) or guess
     is_own_package = isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]
     if not (is_relative or (is_own_package and program.module_name(script))):
         return None
@@ -78,9 +76,8 @@ def _is_from_peer(error: BaseException, text: str) -> bool:
 
 
 def _hide_our_frames(error: BaseException, depth: int = 10) -> None:
-    for earlier in [error.__cause__ or error.__context__] if depth else ():
-        if earlier:
-            _hide_our_frames(earlier, depth - 1)
+    if depth and (earlier := error.__cause__ or error.__context__):
+        _hide_our_frames(earlier, depth - 1)
     kept = None
     entries = []
     entry = error.__traceback__

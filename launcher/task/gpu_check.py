@@ -112,10 +112,8 @@ def _driver_trouble(wanted: int, visible: str | None) -> str | None:
             "NVIDIA's runtime, as `docker run --gpus all` gives it"
         )
     count, name = ctypes.c_int(), ctypes.c_char_p()
-    if (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) not in (
-        0,
-        _CUDA_ERROR_NO_DEVICE,
-    ):
+    code = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if code not in (0, _CUDA_ERROR_NO_DEVICE):
         driver.cuGetErrorName(code, ctypes.byref(name))
         return (
             f"the NVIDIA driver does not start ({(name.value or b'error %d' % code).decode()}). See whether "

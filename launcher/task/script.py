@@ -154,9 +154,8 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
     finally:
         if ended_well and placing:
             placing.watch.finish()
-        if ended_well and (
-            membership.barrier or leading.active
-        ):  # So that no op is under way while the profiler stops.
+        # Now, so that no op is under way while the profiler stops.
+        if ended_well and (membership.barrier or leading.active):
             channel.safely(windows.finish)
         is_awaited = ended_well and membership.begin_leaving()
 

@@ -51,6 +51,11 @@ class Breakdown:
             min(self.traced_ms, self.untraced.mean_ms or math.inf) if self.untraced else self.traced_ms
         )
 
+    @property
+    def call_site(self) -> str | None:
+        """The user's line that first called the step."""
+        return self.tally.source or None if self.tally else None
+
     @functools.cached_property
     def split(self) -> Split:
         """Of an untraced call, where there is one to go by."""

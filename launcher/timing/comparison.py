@@ -36,11 +36,8 @@ def steps(before: StepBook, after: StepBook) -> list[StepChange]:
     changes = []
     for name in new | old:
         one, other = (_quartiles(tallies.get(name), with_gaps) for tallies in (old, new))
-        changes.append(
-            StepChange(
-                name, one.median if one else None, other.median if other else None, _verdict(one, other)
-            )
-        )
+        before_ms, after_ms = (each.median if each else None for each in (one, other))
+        changes.append(StepChange(name, before_ms, after_ms, _verdict(one, other)))
     return changes
 
 

@@ -121,15 +121,11 @@ class ProgressBook:
             again = min(incarnation.stints[name].calls, max(0, most - start))
             # A snapshot may hold steps that were never heard of. Their time would pass for idle.
             unheard = max(0, start - most)
-            longest = max(
-                (each.stints[name] for each in self.incarnations if name in each.stints), key=_calls
-            )
+            stints = (each.stints[name] for each in self.incarnations if name in each.stints)
+            longest = max(stints, key=lambda stint: stint.calls)
             steps, seconds = steps + again, seconds + (again - unheard) * longest.period_s
-        return Redone(
-            steps,
-            seconds,
-            bool(incarnation.stints) and any(each.is_cut_off for each in self.incarnations[:at]),
-        )
+        is_least = bool(incarnation.stints) and any(each.is_cut_off for each in self.incarnations[:at])
+        return Redone(steps, seconds, is_least)
 
     def _start(self, at: int, name: str) -> int | None:
         """The calls of this step whose work an incarnation began with."""
@@ -149,10 +145,6 @@ class ProgressBook:
             return base + own.iterations - first.iterations if is_steady else None
         is_same = (own.epoch, own.epochs, own.iterations) == (first.epoch, first.epochs, first.iterations)
         return base if is_same and all(each.fit_count < 2 for each in earlier) else None
-
-
-def _calls(stint: Stint) -> int:
-    return stint.calls
 
 
 def _drift(fit: Fitting) -> int | None:

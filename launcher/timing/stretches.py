@@ -14,13 +14,12 @@ class Stretch(Protocol):
 _Stretch = TypeVar("_Stretch", bound=Stretch)
 
 
-def covered(stretches: Iterable[Stretch], since: float = -math.inf, until: float = math.inf) -> int:
+def covered(stretches: Iterable[Stretch]) -> int:
     """The time in which at least one of them is under way."""
-    total, reached = 0.0, since
+    total, reached = 0.0, -math.inf
     for start, end in sorted((each.start, each.end) for each in stretches):
-        begun, ended = start if start > reached else reached, end if end < until else until
-        if ended > begun:
-            total, reached = total + (ended - begun), ended
+        if end > (begun := start if start > reached else reached):
+            total, reached = total + (end - begun), end
     return int(total)
 
 

@@ -188,9 +188,8 @@ def _time_lost(ledger: Ledger) -> float:
         at_s = attempt.began_s
         for phase in attempt.phases:
             if phase.name == "job":
-                lost_s += at_s - (
-                    at_s if stopped_s is None and attempt is ledger.attempts[0] else stopped_s or 0
-                )
+                if stopped_s is not None or attempt is not ledger.attempts[0]:
+                    lost_s += at_s - (stopped_s or 0)
                 stopped_s = at_s + phase.seconds
             at_s += phase.seconds
     return round(lost_s, 3)

@@ -63,10 +63,8 @@ def _of_nested_layer(names: list[str], route: Route) -> list[str]:
         *folders, last = name.split("/")
         if route[-1].name in folders[-3:] and re.match("kernel|recurrent_kernel|bias", last):
             by_scope[tuple(folders[: len(folders) - folders[::-1].index(route[-1].name) - 1])].append(name)
-    own, others = (
-        {each.name for each in route[:-1]},
-        set(route[0].inner_names) - {each.name for each in route},
-    )
+    own = {each.name for each in route[:-1]}
+    others = set(route[0].inner_names) - {each.name for each in route}
     scores = {scope: len(own.intersection(scope)) for scope in by_scope if others.isdisjoint(scope)}
     best = [scope for scope, score in scores.items() if score == max(scores.values())]
     if len(best) != 1 or len(by_scope) < route[0].inner_names.count(route[-1].name):

@@ -81,10 +81,8 @@ def _candidates(
         elif kind_of_layer in _NO_EFFECT and _is_kerass(layer):
             passes_on[name] = source
         elif kind := _kind(inner):
-            full_name, is_time_major = (
-                "/".join(each.name for each in own_route),
-                bool(inner["config"].get("time_major")),
-            )
+            full_name = "/".join(each.name for each in own_route)
+            is_time_major = bool(inner["config"].get("time_major"))
             passes_on[name] = (full_name, is_time_major) if len(layer.get("inbound_nodes", ())) <= 1 else None
             follows = source[0] if source and source[1] == is_time_major else None
             yield Candidate(full_name, kind, functools.partial(read, kind, layer, own_route), follows)
@@ -146,14 +144,10 @@ def _layer(version: str, arrays: Arrays, kind: Kind, layer: Any, route: Route) -
 
 
 def _has_initial_state(layer: Any) -> bool:
-    for call in layer.get("inbound_nodes", ()):
-        if (
-            len(call) > 1
-            if isinstance(call, list)
-            else call["kwargs"].get("initial_state") or call["args"][1:]
-        ):
-            return True
-    return False
+    return any(
+        len(call) > 1 if isinstance(call, list) else call["kwargs"].get("initial_state") or call["args"][1:]
+        for call in layer.get("inbound_nodes", ())
+    )
 
 
 def _cell(kind: Kind, settings: Any, version: str, kernel: Any, recurrent: Any, biases: Any = None) -> Cell:

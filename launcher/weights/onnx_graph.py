@@ -97,11 +97,8 @@ class Graph:
         if (node := self._makers.get(name)) is None:
             return {"input"}
         if node.op_type == "ConstantOfShape":
-            return {
-                "stored"
-                if any(np.any(onnx.numpy_helper.to_array(each.t)) for each in node.attribute)
-                else "zeros"
-            }
+            fills = (onnx.numpy_helper.to_array(each.t) for each in node.attribute)
+            return {"stored" if any(map(np.any, fills)) else "zeros"}
         if node.op_type == "If":
             at = list(node.output).index(name)
             return {

@@ -24,9 +24,8 @@ def save(stack: Any, path: str | os.PathLike[str], prefix: str = "", *, session:
     weights = stack if isinstance(stack, Recurrent) else stack.to_weights(session)
     lead = f"{prefix.rstrip('.')}." if prefix else ""
     data = safetensors.numpy.save({lead + name: array for name, array in _state_dict(weights).items()})
-    partial = (
-        f"{os.fspath(path)}.{os.urandom(4).hex()}.partial"  # So that an earlier file is never half gone.
-    )
+    # Written under another name first, so that a failure never destroys an earlier file.
+    partial = f"{os.fspath(path)}.{os.urandom(4).hex()}.partial"
     with open(partial, "xb") as file:
         file.write(data)
     os.replace(partial, path)
@@ -34,14 +33,12 @@ def save(stack: Any, path: str | os.PathLike[str], prefix: str = "", *, session:
 
 def _state_dict(weights: Recurrent) -> dict[str, Any]:
     cells = [cell for layer in weights.layers for cell in layer]
+    shapes = {(len(layer), cell.units) for layer in weights.layers for cell in layer}
+    resets_before = weights.kind == "gru" and any(cell.recurrent_bias is None for cell in cells)
     lacks = {
-        "layers of different sizes or directions": len(
-            {(len(layer), cell.units) for layer in weights.layers for cell in layer}
-        )
-        > 1,
+        "layers of different sizes or directions": len(shapes) > 1,
         "hard_sigmoid gates": any(cell.hard_slope for cell in cells),
-        "a GRU that resets before its matmul": weights.kind == "gru"
-        and any(cell.recurrent_bias is None for cell in cells),
+        "a GRU that resets before its matmul": resets_before,
     }
     for what in filter(lacks.get, lacks):
         raise WeightsError(f"PyTorch's {weights.kind.upper()} cannot have {what}")

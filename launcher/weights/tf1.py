@@ -115,9 +115,8 @@ class _Checkpoint:
             raise WeightsError(f"its variables do not have the names and shapes of a TF1 {kind.upper()} cell")
         kernel, bias = self._names(parts[0])
         if not (products := tf1_cells.products(self._graph, kernel)):
-            known = tuple(
-                f"{name}/" for part in parts for name in self._names(part)
-            )  # with optimisers' slots
+            # An optimiser's slots are named below their variable.
+            known = tuple(f"{name}/" for part in parts for name in self._names(part))
             for name in self.shapes:
                 if name.startswith(f"{scope}/") and not f"{name}/".startswith(known):
                     raise refuse(f"a variable that no plain cell has ({name})")

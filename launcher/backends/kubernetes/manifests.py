@@ -202,10 +202,7 @@ class Manifests:
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": self._metadata(task),
-            "spec": {
-                "selector": self._labels(task),
-                "ports": [{"port": _SERVICE_PORT}],
-            },
+            "spec": {"selector": self._labels(task), "ports": [{"port": _SERVICE_PORT}]},
         }
 
 

@@ -65,17 +65,8 @@ def srun(job: SlurmJob, nodes: Sequence[str], options: Sequence[str], command: S
     hidden = [name for name in os.environ if _SHAPES_A_STEP.fullmatch(name)]
     inside = [f"-uSLURM_{name}" for name in _OF_OUR_STEP]
     inside += [f"{name}={os.environ[name]}" for name in hidden if _OF_ITS_TASKS.fullmatch(name)]
-    return [
-        "env",
-        *(f"-u{name}" for name in hidden),
-        "srun",
-        *where,
-        *how,
-        *options,
-        "env",
-        *inside,
-        *command,
-    ]
+    outside = [f"-u{name}" for name in hidden]
+    return ["env", *outside, "srun", *where, *how, *options, "env", *inside, *command]
 
 
 def _naming(clusters: str) -> list[str]:

@@ -184,9 +184,7 @@ class _Root:
         with contextlib.suppress(OSError):
             entries |= set(path.iterdir())
         for entry in entries:
-            with contextlib.suppress(
-                FileNotFoundError, PermissionError
-            ):  # It has gone, or is not ours to see.
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # It has gone, or is hidden.
                 if entry.is_symlink():
                     self._inside(entry).symlink_to(entry.readlink())
                 elif os.path.exists(entry):
@@ -227,15 +225,8 @@ class _Root:
     def _bind_read_only(self, path: Path) -> None:
         _mount(path, self._inside(path), flags=_BIND | _RECURSIVE)
         change = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
+        target = bytes(self._inside(path))
         try:
-            call(
-                "syscall",
-                _MOUNT_SETATTR,
-                _AT_CWD,
-                bytes(self._inside(path)),
-                _AT_RECURSIVE,
-                change,
-                len(change),
-            )
+            call("syscall", _MOUNT_SETATTR, _AT_CWD, target, _AT_RECURSIVE, change, len(change))
         except OSError as error:  # Not one that a caller passes over: the mount is there, and writable.
             raise RuntimeError(f"{path} cannot be made read-only: {error}") from error

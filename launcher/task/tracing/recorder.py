@@ -104,10 +104,8 @@ class Recorder:
                     batch.metric_owners |= {label: self._owners[name]} if self._owners[name] else {}
             if batch.calls or batch.metrics or (is_last and self._has_sent):
                 self._has_sent = True
-                batch.tracing_us, self._tracing_ns = (
-                    (pace.main.tracing - self._tracing_ns) // 1000,
-                    pace.main.tracing,
-                )
+                before_ns, self._tracing_ns = self._tracing_ns, pace.main.tracing
+                batch.tracing_us = (self._tracing_ns - before_ns) // 1000
                 self._channel.send(batch)
 
     def _take_calls(self) -> list[Calls]:

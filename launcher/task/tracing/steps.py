@@ -93,8 +93,8 @@ class Timed:
         self.pace.call, self.pace.ended = None, self.gap
         self.observer.call_abandoned(self)
 
-    def interval(self, end_us: int = 0) -> Interval:
-        end_us = end_us or time.time_ns() // 1000
+    def interval(self) -> Interval:
+        end_us = time.time_ns() // 1000
         start_us = end_us - (self.ended - self.began) // 1000
         return Interval(
             self.step.name, self.call, start_us, end_us, self.graph, self.is_warming, self.input // 1000

@@ -33,15 +33,15 @@ def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int)
     if environment := planes.get("Task Environment"):
         times = _stats(environment, environment)
         origin_ns, end_ns = times["profile_start_time"], times["profile_stop_time"]
-    profile = Profile(window, origin_ns // 1000, end_ns // 1000, [], [], [], [], {}, {})
+    profile = Profile(window, origin_ns // 1000, end_ns // 1000, [], [], [])
     gpus = [plane for name, plane in planes.items() if name.startswith("/device:GPU:")]
     profile.used_gpu = any(line.events for plane in gpus for line in plane.lines)
-    if "/host:CPU" in planes:
-        profile.stages = _stages(planes["/host:CPU"])
-        _read_plane(planes["/host:CPU"], origin_ns, task, profile)
-        profile.ops += _eager_ops(planes["/host:CPU"], origin_ns, task, profile.ops)
-        profile.ops += _moved_maps(planes["/host:CPU"], origin_ns, task)
-        _size_sums(planes["/host:CPU"], origin_ns, profile.ops)
+    if host := planes.get("/host:CPU"):
+        profile.stages = _stages(host)
+        _read_plane(host, origin_ns, task, profile)
+        profile.ops += _eager_ops(host, origin_ns, task, profile.ops)
+        profile.ops += _moved_maps(host, origin_ns, task)
+        _size_sums(host, origin_ns, profile.ops)
     profile.ops.sort(key=lambda op: op.start)
     profile.truncated = len(profile.ops) > MAX_OPS
     if profile.truncated:
@@ -114,7 +114,7 @@ def _eager_ops(plane: Any, origin_ns: int, task: str, known: list[Op]) -> Iterat
             if event.metadata_id in kinds:
                 kind, until_ps = kinds[event.metadata_id], event.offset_ps + event.duration_ps
             elif event.offset_ps < until_ps and names[event.metadata_id] == _EAGER_KERNEL:
-                start = (origin_ns + line.timestamp_ns + event.offset_ps // 1000) // 1000
+                start = _start_us(origin_ns, line, event)
                 end, until_ps = start + event.duration_ps // 10**6, 0
                 if all(op.type != kind for op in within(known, start, end + 1)):
                     yield Op(task, kind, kind, start, end)
@@ -126,7 +126,7 @@ def _size_sums(plane: Any, origin_ns: int, ops: list[Op]) -> None:
     sums = sorted((op for op in ops if is_sum(op.name)), key=lambda op: op.start) if keys else []
     for line in plane.lines if sums else ():
         for event in (event for event in line.events if event.metadata_id in keys):
-            start = (origin_ns + line.timestamp_ns + event.offset_ps // 1000) // 1000
+            start = _start_us(origin_ns, line, event)
             if (at := bisect.bisect(sums, start, key=lambda op: op.start)) and start <= sums[at - 1].end:
                 sums[at - 1].bytes = _stats(plane, event)["bytes"]
 
@@ -135,7 +135,7 @@ def _moved_maps(plane: Any, origin_ns: int, task: str) -> list[Op]:
     """The stretches in which a worker runs the input's maps. Their ops are too many to keep."""
     keys = {key for key, each in plane.event_metadata.items() if MOVED_MAP in each.name}
     times = sorted(
-        ((origin_ns + line.timestamp_ns + event.offset_ps // 1000) // 1000, event.duration_ps // 10**6)
+        (_start_us(origin_ns, line, event), event.duration_ps // 10**6)
         for line in (plane.lines if keys else ())
         for event in line.events
         if event.metadata_id in keys
@@ -189,6 +189,10 @@ def _add_op(plane: Any, event: Any, op: Op, profile: Profile) -> None:
     key = edge if op.name == op.type else op.name  # Eager copies have no name of their own.
     transfer = Transfer(*ends, stats.get("from", EAGER_COPY), op.start, op.end, None, key)
     (profile.sends if op.type == "_Send" else profile.receives).append(transfer)
+
+
+def _start_us(origin_ns: int, line: Any, event: Any) -> int:
+    return int(origin_ns + line.timestamp_ns + event.offset_ps // 1000) // 1000
 
 
 def _stats(plane: Any, holder: Any) -> dict[str, Any]:

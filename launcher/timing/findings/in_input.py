@@ -52,7 +52,7 @@ def late_for_input(main: Breakdown) -> Iterator[Finding]:
                 f"The others wait for the input of {task} for {lateness.for_input:.0%} of the step",
                 f"It waits {duration(waited_ms)} longer for each batch than they do.{stage}",
                 f"See how its data and its disk differ from theirs. {advice}",
-                main.tally.source or None if main.tally else None,
+                main.call_site,
             )
 
 

@@ -43,7 +43,7 @@ def _one_task(report: Report, traced: Mapping[str, Breakdown], main: Breakdown) 
             f"In {plural(main.calls, 'traced call')} of {shorten(main.step)}, none ran on "
             f"{listing(list(map(short_name, unused)), 4)}.",
             f"Let {_PLACE} spread it, place work with `tf.device('{unused[0]}')`, or use fewer tasks.",
-            _call_site(main),
+            main.call_site,
         )
 
 
@@ -77,7 +77,7 @@ def _work_on_coordinator(report: Report, main: Breakdown) -> Iterator[Finding]:
         f"The layers run on servers, but {owner} has their {' and '.join(', '.join(parts).rsplit(', ', 1))}",
         f"It {holds}computes for {share:.0%} of the step; {size(moved)} go to and from it every step.",
         f"{_PLACE} or `--placement` moves them. By hand: {'; '.join(cures[part] for part in parts)}.",
-        _call_site(main),
+        main.call_site,
     )
 
 
@@ -98,16 +98,12 @@ def _communication_bound(account: Account, main: Breakdown) -> Iterator[Finding]
             f"{shorten(main.step)} computes for {duration(main.split.compute)}, and spends another "
             f"{duration(main.split.communication)} in {count}{sent}.",
             "Do more for each exchange: use a larger batch. Fewer workers may be faster.",
-            _call_site(main),
+            main.call_site,
         )
 
 
 def _by_placing(main: Breakdown) -> str:
     return f", as {_PLACE} can" if main.typical.owner == "coordinator" else ""
-
-
-def _call_site(main: Breakdown) -> str | None:
-    return main.tally.source or None if main.tally else None
 
 
 def _described(op: OpRow) -> str:
@@ -125,7 +121,7 @@ def _late_task(account: Account, main: Breakdown, excused: str) -> Iterator[Find
                 "See what else runs on its host, or leave that host out."
                 if task in account.book.workers
                 else "Give it no more data or Python than the others, and see what else runs on its host.",
-                _call_site(main),
+                main.call_site,
             )
 
 
@@ -143,7 +139,7 @@ def _busy_task(main: Breakdown, excused: str) -> Iterator[Finding]:
             f"The next busiest, {short_name(ranked[1])}, computes for {second:.0%}. Its largest op is "
             f"{_described(op)}, at {duration(op.ms_per_step)} a step.",
             f"Move some of its work to other tasks{_by_placing(main)}, or give it more `threads`.",
-            op.source or _call_site(main),
+            op.source or main.call_site,
         )
 
 
@@ -163,7 +159,7 @@ def _large_transfers(main: Breakdown) -> Iterator[Finding]:
                 if row.largest in rings
                 else f"Put the op that uses it on the task that has it{_by_placing(main)}, "
                 "or reduce it before it is sent.",
-                main.layers.source(row.largest) or _call_site(main),
+                main.layers.source(row.largest) or main.call_site,
             )
 
 
