@@ -17,7 +17,7 @@ import msgspec
 
 from launcher import codec
 from launcher.errors import InputError
-from launcher.records import protocol
+from launcher.records import pipes, protocol
 from launcher.records.events import FORMAT, KINDS, Event, Failure, RunBegan, RunEnded
 from launcher.text import short_name, size
 
@@ -283,7 +283,7 @@ class Appender:
             # Opened each time: thousands of tasks would need more descriptors than a process may hold.
             fd = private(str(path), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
             try:
-                protocol.write_all(fd, b"\n" + data if self._cut else data)
+                pipes.write_all(fd, b"\n" + data if self._cut else data)
             finally:
                 os.close(fd)
             self.size += len(data)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from launcher.agent.relay import OutputRelay
 from launcher.program import Home
-from launcher.records import protocol
+from launcher.records import pipes, protocol
 from launcher.records.events import Message, Started
 from launcher.task.orders import Descriptors
 
@@ -33,7 +33,7 @@ class Child:
         self.exited = False
         self.stacks: queue.SimpleQueue[protocol.Stacks] = queue.SimpleQueue()
         self._selector, self._send = selector, send
-        self._lines = protocol.Lines()
+        self._lines = pipes.Lines()
         self._channel, far_channel = socket.socketpair()
         self.dumps, far_dumps = socket.socketpair()  # of faulthandler
         self._relays: dict[protocol.Stream, OutputRelay] = {}

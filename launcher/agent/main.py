@@ -20,7 +20,7 @@ from launcher.agent.guarding import Guarding
 from launcher.agent.tasks import Tasks
 from launcher.errors import LaunchError
 from launcher.ports import Reservations
-from launcher.records import protocol
+from launcher.records import pipes, protocol
 from launcher.records.events import Message
 from launcher.spec import Address
 from launcher.staging import sharing
@@ -36,7 +36,7 @@ def main() -> None:
     scratch = os.path.join(tempfile.gettempdir(), f"launch-profiles-{os.urandom(8).hex()}")
     reaper_alive = reaper.split(scratch)
     os.write(1, b"\n")  # Ends whatever a login shell printed.
-    outbox = protocol.Outbox(os.dup(1))
+    outbox = pipes.Outbox(os.dup(1))
     try:
         Agent(outbox.send, reaper_alive, scratch).serve(patience_s)
     except Exception:
@@ -56,7 +56,7 @@ class Agent:
         self._guarding = Guarding(self._send)
         self._password = ""
         self._probes: dict[str, protocol.Probe] = {}  # those that are wanted
-        self._order_lines = protocol.Lines()
+        self._order_lines = pipes.Lines()
         self._heard = time.monotonic()
         self._running = True
         self._signalled: dict[int, float] = {}

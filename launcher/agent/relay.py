@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 
 from launcher.records.events import Message
-from launcher.records.protocol import InputTaken, Output, Stream, write_all
+from launcher.records.pipes import write_all
+from launcher.records.protocol import InputTaken, Output, Stream
 
 _CHUNK = 1 << 16
 _UNWRITTEN_LIMIT = 1 << 19

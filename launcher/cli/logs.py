@@ -12,7 +12,7 @@ import click
 def logs(run_dir: str | None, task: str | None, follow: bool) -> None:
     """Print a run's output (default: the latest's), or one TASK's whole log, such as worker:1."""
     from launcher.manage import following
-    from launcher.records.protocol import write_all
+    from launcher.records.pipes import write_all
     from launcher.run_folder import RUNS, RunFolder
 
     is_path = run_dir and (os.path.exists(run_dir) or os.path.exists(RUNS / run_dir) or "/" in run_dir)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from launcher.manage.following import Follower
 from launcher.records.events import AttemptBegan, PhaseEnded, Queued
-from launcher.records.protocol import write_all
+from launcher.records.pipes import write_all
 from launcher.run_folder import RunFolder, private
 from launcher.run_lock import Lock
 from launcher.task_logs import LAUNCHER

@@ -11,7 +11,7 @@ from launcher.errors import InputError
 from launcher.records.events import AttemptBegan, Planned
 from launcher.run_folder import RunFolder
 from launcher.supervisor.noise import NoiseFilter
-from launcher.supervisor.output import Lines
+from launcher.supervisor.output import Prefixer
 from launcher.task_logs import LAUNCHER, MARK, Stretch, stretches
 from launcher.text import short_name, suggestion
 
@@ -53,7 +53,7 @@ class Follower:
     ) -> None:
         """One task's log is shown whole. Several are merged by time, without the runtime's own lines."""
         self._folder, self._write, self._wanted = folder, write, task
-        self._shown: dict[str, tuple[_Log, NoiseFilter | None, Lines | None]] = {}
+        self._shown: dict[str, tuple[_Log, NoiseFilter | None, Prefixer | None]] = {}
         self._tasks: list[Planned] = []
         self._marks: set[bytes] = set()
         self._open_line = ""  # the log whose last line is shown unfinished
@@ -102,9 +102,13 @@ class Follower:
             log = _Log(self._folder, task.name, from_end)
             if not self._wanted:
                 prefix = f"[{short_name(task.name)}] "
-                self._shown[task.name] = log, NoiseFilter(), None if task.lead else Lines(prefix)
+                self._shown[task.name] = log, NoiseFilter(), None if task.lead else Prefixer(prefix)
             elif _plain(self._wanted) == _plain(task.name):
-                self._shown[task.name] = log, None, None if task.lead or not os.isatty(1) else Lines("")
+                self._shown[task.name] = (
+                    log,
+                    None,
+                    None if task.lead or not os.isatty(1) else Prefixer(""),
+                )
         if self._wanted in (None, LAUNCHER):
             self._shown[LAUNCHER] = own
         if self._tasks and not self._shown:

@@ -1,9 +1,6 @@
 """What the supervisor, the agents and the tasks say to each other, as JSON lines, beside the events."""
 
-import os
-import queue
 import signal
-import threading
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -533,49 +530,3 @@ def decode_from_task(line: bytes, task: str) -> Message:
 
 def encode(message: Message) -> bytes:
     return codec.encode(message) + b"\n"
-
-
-def write_all(fd: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(fd, view) :]
-
-
-class Lines:
-    """Splits a stream of chunks into lines."""
-
-    def __init__(self) -> None:
-        self._partial = bytearray()
-
-    def feed(self, chunk: bytes) -> list[bytes]:
-        self._partial += chunk
-        if b"\n" not in chunk:
-            return []
-        *lines, rest = bytes(self._partial).split(b"\n")
-        self._partial = bytearray(rest)
-        return lines
-
-
-class Outbox:
-    """Writes from a thread of its own, so that a dead link never blocks the sender."""
-
-    def __init__(self, fd: int) -> None:
-        self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._drain, args=(fd,), daemon=True)
-        self._thread.start()
-
-    def send(self, message: Message) -> None:
-        self._queue.put(encode(message))
-
-    def close(self, timeout: float = 0) -> None:
-        self._queue.put(None)
-        self._thread.join(timeout)
-
-    def _drain(self, fd: int) -> None:
-        try:
-            while (data := self._queue.get()) is not None:
-                write_all(fd, data)
-        except OSError:
-            pass  # The reading side notices that the peer is gone.
-        finally:
-            os.close(fd)

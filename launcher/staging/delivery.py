@@ -18,7 +18,8 @@ from pathlib import Path
 
 import msgspec
 
-from launcher.records.protocol import Entry, Piece, write_all
+from launcher.records.pipes import write_all
+from launcher.records.protocol import Entry, Piece
 from launcher.staging.cache import PARTIAL, Cache, mode
 from launcher.text import size
 

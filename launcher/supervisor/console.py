@@ -3,12 +3,12 @@
 import contextlib
 import os
 import queue
-import select
 import stat
 import threading
 import time
 from collections.abc import Callable
 
+from launcher.records.pipes import write_all
 from launcher.records.protocol import Stream
 from launcher.text import printable, shorten
 
@@ -98,12 +98,8 @@ class _Writer:
 
 
 def _write(fd: int, data: bytes) -> OSError | None:
-    view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(fd, view) :]
-        except BlockingIOError:  # Whoever shares the descriptor made it non-blocking.
-            select.select([], [fd], [])
-        except OSError as error:
-            return error
+    try:
+        write_all(fd, data)
+    except OSError as error:
+        return error
     return None

@@ -12,7 +12,7 @@ import msgspec
 from launcher.backends import Backend
 from launcher.backends.lines import Line, LocalLine
 from launcher.backends.local import LOCAL_AGENT
-from launcher.records import protocol
+from launcher.records import pipes, protocol
 from launcher.records.events import Clock, Message
 from launcher.spec.address import LOCALHOST
 from launcher.supervisor.orders import Closed, Tick
@@ -114,7 +114,7 @@ class Link:
         self.heard = time.monotonic()
         self.clock = Clock(machine, 0, float("inf"))
         self._inbox = inbox
-        self.outbox = protocol.Outbox(line.orders)
+        self.outbox = pipes.Outbox(line.orders)
         threading.Thread(target=self._read, daemon=True).start()
 
     def end(self, is_healthy: bool) -> None:
@@ -122,7 +122,7 @@ class Link:
         self.line.end(is_healthy)
 
     def _read(self) -> None:
-        lines = protocol.Lines()
+        lines = pipes.Lines()
         for chunk in self.line.chunks():
             self.heard, now = time.monotonic(), time.time()
             for line in lines.feed(chunk):

@@ -15,7 +15,7 @@ from launcher.text import printable, short_name, without_colour
 _LONGEST_LINE = 1 << 16
 
 
-class Lines:
+class Prefixer:
     """A stream as whole lines that are safe for a terminal, each behind a prefix."""
 
     def __init__(self, prefix: str) -> None:
@@ -47,7 +47,9 @@ class TaskOutput:
         self.log = functools.partial(logs.write, task.name)
         self._task, self._console, self._reply = task, console, reply
         self._noise = NoiseFilter()
-        self._lines = {stream: Lines(f"[{short_name(task.name)}] ") for stream in ("stdout", "stderr")}
+        self._lines = {
+            stream: Prefixer(f"[{short_name(task.name)}] ") for stream in ("stdout", "stderr")
+        }
         self._stdout_failed = False
 
     def take(self, output: Output, is_muted: bool) -> bytes:

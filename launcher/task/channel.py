@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from launcher.guard import loopback
 from launcher.records.events import Message, Note, Notice
-from launcher.records.protocol import Lines, Lock, decode, encode, write_all
+from launcher.records.pipes import Lines, write_all
+from launcher.records.protocol import Lock, decode, encode
 from launcher.text import encodable
 
 _TICK_S = 0.1

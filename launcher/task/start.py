@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from launcher import codec
 from launcher.records.events import Started
-from launcher.records.protocol import USER_SIGNALS, encode, write_all
+from launcher.records.pipes import write_all
+from launcher.records.protocol import USER_SIGNALS, encode
 from launcher.task import command, script, server
 from launcher.task.channel import Channel
 from launcher.task.orders import MOST_TASKS, Descriptors, Orders

@@ -8,7 +8,7 @@ from harness import wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.records.protocol import Lines
+from launcher.records.pipes import Lines
 from launcher.supervisor.noise import NoiseFilter
 
 FLOOD = """

@@ -1,8 +1,12 @@
 """`launch logs` shows the tasks' output in the order in which it came."""
 
+import os
 import re
+import select
+import subprocess
 
 import pytest
+from harness import LAUNCH, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import worker
@@ -97,3 +101,15 @@ def test_a_run_that_restarts_reads_from_top_to_bottom(work):
     first, second = ([f"said {attempt}.{turn}" for turn in range(4)] for attempt in range(2))
     assert said == [*first, "attempt 2 begins", *second]
     assert re.search(r"said 0.3\n=== launch: attempt 2 begins at .* ===\nsaid 1.1", run.log("worker-1"))
+
+
+def test_a_full_pipe_that_does_not_block_is_waited_for(tmp_path):
+    text = b"x" * 99 + b"\n"
+    TaskLogs(folder := new_run(tmp_path), print).write(TASKS[0], text * 20_000)
+    near, far = os.pipe()
+    os.set_blocking(far, False)
+    with subprocess.Popen([LAUNCH, "logs", folder.path], stdout=far) as command, open(near, "rb") as pipe:
+        wait_for(lambda: not select.select([], [far], [], 0)[1])
+        os.close(far)
+        assert pipe.read() == text * 20_000
+    assert command.returncode == 0
