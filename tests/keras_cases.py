@@ -1,5 +1,6 @@
 """Keras programs for one machine. `keras_cases.py OUT_DIR [CASE...]` writes what each one computes.
 
+A case that this Keras cannot run returns the reason, as a string, and its tests skip.
 With OWN_STRATEGY set, the models are made under a MultiWorkerMirroredStrategy.
 """
 
@@ -200,9 +201,16 @@ def summed_loss():
 
 
 @case
+def clipping():
+    return fitted(regression(lambda: keras.optimizers.AdamW(0.05, global_clipnorm=0.3)), X, Y)
+
+
+@case
 def clipping_and_accumulation():
-    options = {} if os.environ.get("TF_USE_LEGACY_KERAS") else {"gradient_accumulation_steps": 2}
-    return fitted(regression(lambda: keras.optimizers.AdamW(0.05, global_clipnorm=0.3, **options)), X, Y)
+    if os.environ.get("TF_USE_LEGACY_KERAS"):
+        return "tf-keras has no gradient_accumulation_steps"
+    options = {"global_clipnorm": 0.3, "gradient_accumulation_steps": 2}
+    return fitted(regression(lambda: keras.optimizers.AdamW(0.05, **options)), X, Y)
 
 
 @case
@@ -340,7 +348,7 @@ def large_layer():
 @case
 def mean_of_the_sample_weights():
     if "mean_with_sample_weight" not in keras.losses.MeanSquaredError.__doc__:
-        return {}  # Earlier releases lack it.
+        return "this Keras has no reduction mean_with_sample_weight"
     loss = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
     return fitted(regression(loss=loss), X, Y, sample_weight=WEIGHTS)
 

@@ -24,6 +24,16 @@ def new(module, name, *args, **options):
     return getattr(module, name)(*args, **options)
 
 
+def not_with_tf_keras(label, what):
+    """Under tf-keras, has the case skip for want of `what`."""
+
+    def missing(rows):
+        raise MissingError(what)
+
+    if IS_LEGACY:
+        CASES[label] = missing
+
+
 def floats(*shape):
     return np.random.uniform(size=shape).astype("float32")
 
@@ -105,8 +115,9 @@ layer("RepeatVector", (4,), 3)
 layer("ActivityRegularization", SERIES, 0.1, 0.1)
 layer("EinsumDense", SERIES, "abc,cde->abde", (6, 2, 3), bias_axes="de")
 for _name in ("SimpleRNN", "LSTM", "GRU"):
-    if not IS_LEGACY:  # tf-keras draws in the loop, whose turns one process takes in no fixed order.
-        layer(_name, SERIES, 3, dropout=0.2, recurrent_dropout=0.2, seed=1)
+    layer(_name, SERIES, 3, dropout=0.2, recurrent_dropout=0.2, seed=1)
+    # It draws in the loop, whose turns one process takes in no fixed order.
+    not_with_tf_keras(f"{_name}-dropout-recurrent_dropout", "repeatable dropout in a recurrent layer")
     layer(_name, (3, 4), 3, unroll=True, go_backwards=True)
 
 augmentation("CenterCrop", 7, 7)
@@ -177,8 +188,8 @@ for _name in ("clipnorm", "global_clipnorm", "clipvalue"):
     optimizer(_name, "SGD", 9.0, **{_name: 0.01})
 optimizer("moving_average", "SGD", 0.5, use_ema=True)
 optimizer("large_embedding", "Adam", 0.1, words=30000)
-if not IS_LEGACY:
-    optimizer("accumulation", "SGD", 0.5, gradient_accumulation_steps=2)
+optimizer("accumulation", "SGD", 0.5, gradient_accumulation_steps=2)
+not_with_tf_keras("accumulation", "gradient_accumulation_steps")
 for _name in ("LSTM", "GRU"):
     CASES[f"stateful_{_name}"] = lambda rows, name=_name: training(
         floats(rows, *SERIES), getattr(L, name)(3, stateful=True), fixed=True
@@ -251,8 +262,8 @@ for _name in (
     *("F1Score", "CategoricalAccuracy", "RootMeanSquaredError", "CosineSimilarity"),
     *("PearsonCorrelation", "ConcordanceCorrelation"),
 ):
-    if not (IS_LEGACY and _name == "F1Score"):  # It cannot weigh rows there.
-        metric("one_hot", _name)
+    metric("one_hot", _name)
+not_with_tf_keras("metric-F1Score", "F1Score that weighs rows")
 metric("bit", "PrecisionAtRecall", 0.5)
 metric("bit", "AUC", thresholds=[0.2, 0.3, 0.7])
 metric("one_hot", "AUC", multi_label=True, num_labels=4)
@@ -342,7 +353,7 @@ def gather_columns(scores, labels):
 @by_hand
 def take_along_axis(scores, labels):
     if IS_LEGACY:
-        raise MissingError
+        raise MissingError("keras.ops")
     return keras.ops.take_along_axis(scores, labels[..., None], 1) ** 2
 
 

@@ -1,21 +1,7 @@
 """Reading a report's page in Chromium."""
 
-import contextlib
-import shutil
-
-import pytest
-from playwright.sync_api import sync_playwright
-
 DESKTOP = {"viewport": {"width": 1280, "height": 900}}
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-
-
-@contextlib.contextmanager
-def chromium():
-    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 def texts(page, selector):

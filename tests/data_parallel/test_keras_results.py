@@ -82,6 +82,8 @@ def marks(way, case):
 )
 def test_every_worker_has_the_result_of_one_process(results, way, case):
     alone, workers, run = results(way)
+    if isinstance(alone[case], str):
+        pytest.skip(alone[case])
     assert len(workers) == WAYS[way][1]
     for index, each in enumerate(workers):
         assert_alike(each[case], alone[case], f"worker {index}")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from harness import ROOT
 from made_up import HOSTILE, ring, training, worker
-from pages import DESKTOP, PHONE, chromium, first_row, in_view, texts, tip, tip_after
+from pages import DESKTOP, PHONE, first_row, in_view, texts, tip, tip_after
 
 from launcher import reports
 from launcher.records.events import Failure
@@ -29,12 +29,6 @@ CONTRASTS = """elements => {
         return [Math.max(ratio, 1 / ratio), at.innerText];
     });
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import threading
 import pytest
 from harness import wait_for
 from made_up import ring, training, worker
-from pages import DESKTOP, chromium, first_row, in_view, texts, tip, tip_after
+from pages import DESKTOP, first_row, in_view, texts, tip, tip_after
 from playwright.sync_api import expect
 
 from launcher.reports import html
@@ -16,12 +16,6 @@ from launcher.run_folder import RunFolder
 from launcher.timing.model import Finding, OpRow
 
 PATIENCE_MS = 90_000
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture
