@@ -18,7 +18,7 @@ _Value = TypeVar("_Value")
 
 
 def encode(value: object, spell_out: bool = False) -> bytes:
-    """Without loss, or with those bytes spelt out, for people and for strict parsers."""
+    """Encodes losslessly. `spell_out` writes such bytes as visible escapes, for strict parsers."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:

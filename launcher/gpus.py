@@ -12,13 +12,13 @@ VISIBLE, GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
 
 class Request(NamedTuple):
     gpus: int | None
-    env: Mapping[str, str]  # all that the spec sets for it
-    has_own_list: bool  # not the one that all jobs share
+    env: Mapping[str, str]  # all the variables that the spec sets for the task
+    has_own_list: bool  # It has its own CUDA_VISIBLE_DEVICES, apart from the one of all jobs.
     shares_training: bool
 
 
 def variables(requests: Mapping[str, Request], host: Hello) -> dict[str, dict[str, str]]:
-    """By task."""
+    """The GPU variables to set in each task's environment."""
     pools = {name: _pool(request, host) for name, request in requests.items()}
     if any(request.gpus for request in requests.values()):
         dealt = _as_asked(requests, pools, host)
@@ -30,14 +30,14 @@ def variables(requests: Mapping[str, Request], host: Hello) -> dict[str, dict[st
     result: dict[str, dict[str, str]] = {}
     for name, request in requests.items():
         result[name] = {VISIBLE: ",".join(dealt[name])} if name in dealt else {}
-        # Or the first to start would take all of its memory.
+        # Without growth, the first task to start would take all of the GPU's memory.
         if any(users[gpu] > 1 for gpu in seen[name]) and GROWTH not in {**host.env, **request.env}:
             result[name][GROWTH] = "true"
     return result
 
 
 def _pool(request: Request, host: Hello) -> list[str] | None:
-    """None if nothing is known of the host's GPUs."""
+    """The GPUs that a task may be given, or None if nothing is known of the host's."""
     if request.gpus == 0:
         return []
     if (allowed := {**host.env, **request.env}.get(VISIBLE)) is None:
@@ -49,7 +49,7 @@ def _pool(request: Request, host: Hello) -> list[str] | None:
 def _as_asked(
     requests: Mapping[str, Request], pools: Mapping[str, list[str] | None], host: Hello
 ) -> dict[str, list[str]]:
-    """Once a job asks for GPUs, those that say nothing see none, or they would fill them."""
+    """Gives each task its `gpus`. The other tasks then see none, since they would fill their memory."""
     dealt: dict[str, list[str]] = {}
     needed = sum(request.gpus or 0 for request in requests.values())
     for name in sorted(requests, key=lambda name: not requests[name].has_own_list):

@@ -62,7 +62,7 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
 
         for number, (units, device) in enumerate(zip(self._sizes, self.devices, strict=True)):
             width = len(GATES[self.kind]) * units
-            # As Keras's own have them, so that get_weights() and set_weights() carry over.
+            # The layout of Keras's own layers, so that get_weights() and set_weights() carry over.
             parts = {
                 "kernel": ((inputs, width), keras.initializers.GlorotUniform),
                 "recurrent_kernel": ((units, width), keras.initializers.Orthogonal),
@@ -123,7 +123,7 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        """A saved model loads without its cluster."""
+        """Drops the devices that do not exist, so that a saved model loads without its cluster."""
         devices = [each if not each or _exists(each) else None for each in config["devices"]]
         if missing := sorted(set(config["devices"]) - set(devices)):
             warnings.warn(
@@ -141,7 +141,7 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
         return [f"layer{number}", f"layer{number}_backward"][: 1 + self.bidirectional]
 
     def _first_bias(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
-        """An LSTM begins by remembering: its forget gate's bias is 1."""
+        """The initial bias: zeros, but 1 for an LSTM's forget gate."""
         gates = np.split(bias := np.zeros(shape), len(GATES[self.kind]), -1)
         gates[1] += self.kind == "lstm"
         return tf.constant(bias, dtype)
@@ -165,7 +165,7 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
         ]
 
     def _noise(self, is_dropping: bool, _layer: int, shape: list[Any]) -> Tensor:
-        """As in Keras: on every layer's inputs, and the same at each step."""
+        """The dropout mask. As in Keras, it is on each layer's inputs, and the same at each step."""
         if not is_dropping:
             return None
         ones = tf.ones([1, *shape[1:]], self.compute_dtype)

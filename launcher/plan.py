@@ -44,12 +44,12 @@ class Task(Struct, frozen=True):
 
     @property
     def has_process(self) -> bool:
-        """Whether an agent starts one for it."""
+        """Whether an agent starts a process for this task."""
         return self.run not in ("attached", "caller")
 
 
 def tasks(spec: Spec, nodes: Sequence[str] = (), with_script: bool = True) -> list[Task]:
-    """Who runs what, and where. Counted tasks are dealt out over `nodes` in turn."""
+    """Who runs what, and where. Tasks given as a count are assigned to `nodes` round-robin."""
     scripts = [name for name in spec.cluster if with_script and spec.runs_script(name)]
     waited = _waited_jobs(spec, scripts)
     lead = next((name for name in (*CHIEF_JOBS, "worker", *waited) if name in scripts), None)
@@ -125,7 +125,7 @@ def summary(planned: Sequence[Task]) -> list[Planned]:
 
 
 def ports(planned: Sequence[Task], machine: str) -> dict[str, int | None]:
-    """Those that a host must hold, by slot. None is any free one."""
+    """The ports that a host must reserve, by slot. None stands for any free port."""
     here = [task for task in planned if task.machine == machine and task.run != "attached"]
     return {task.slot: task.address.port for task in here if task.address}
 
@@ -164,7 +164,7 @@ def threads(spec: Spec, neighbours: Sequence[Task], cores: int) -> int:
 
 
 def pinned(spec: Spec, neighbours: Sequence[Task], host: Hello) -> dict[str, list[int]]:
-    """Each task's CPUs, one for each of its threads. If they run out, they are dealt out again."""
+    """Each task's CPUs, one for each of its threads. If there are too few, tasks share them."""
     if not (spec.pin and host.cpus):
         return {}
     share, turns = threads(spec, neighbours, host.cores), itertools.cycle(host.cpus)
@@ -186,7 +186,7 @@ def processes(
     is_command: bool = False,
     launch_attempt: int = 0,
 ) -> list[Process]:
-    """What one host runs. A command's own words come first, as in `bash run.sh`."""
+    """The processes of one host. A command's own arguments come first, as in `bash run.sh`."""
     here = [task for task in planned if task.machine == machine and task.run != "attached"]
     share = threads(spec, here, host.cores)
     gpu_variables = gpus.variables({task.name: _gpu_request(spec, task) for task in here}, host)
@@ -229,7 +229,7 @@ def _gpu_request(spec: Spec, task: Task) -> gpus.Request:
 
 
 def placeholders(spec: Spec, text: str) -> list[str]:
-    """Those in the text that are filled in."""
+    """The placeholders in the text that would be filled in."""
     known = {"job_name", "task_index", *(f"{name}_hosts" for name in spec.cluster)}
     return [match[0] for match in _PLACEHOLDER.finditer(text) if (match[1] or match[2]) in known]
 

@@ -41,7 +41,7 @@ class Reservations:
         return held
 
     def make_way(self) -> None:
-        """Before servers start. Only Linux lets them bind over a socket that has the very same address."""
+        """Frees the ports before servers start, except on Linux, where they can bind over our sockets."""
         while self._held and sys.platform != "linux":
             self._held.pop().close()
 

@@ -12,10 +12,10 @@ ProgramKind = Literal["script", "module", "command"]
 
 
 class Home(NamedTuple):
-    """Where the user's own code is. Both end in a slash, unless `own` is a file."""
+    """Where the user's own code is. Both paths end in a slash, unless `own` is a file."""
 
-    folder: str  # that its files are named from
-    own: str  # theirs, even if it is installed among the libraries
+    folder: str  # File names are shown relative to this.
+    own: str  # the user's script or package, even if it is installed among the libraries
 
 
 def search_path(cwd: str, env: dict[str, str]) -> list[str]:
@@ -24,7 +24,7 @@ def search_path(cwd: str, env: dict[str, str]) -> list[str]:
 
 
 def files_of(module: str, first: Sequence[str], installed_too: bool = True) -> list[Path] | None:
-    """Those that importing it runs, outermost first, found without running any. None if it is not there."""
+    """The files that an import would run, outermost first, or None if there is no such module. Runs none."""
     top, *rest = module.split(".")
     if not all(part and "/" not in part for part in (top, *rest)):
         return None
@@ -55,7 +55,7 @@ def root_of(module: str, files: Sequence[Path]) -> Path:
 
 
 def home(kind: ProgramKind, name: str, first: Sequence[str]) -> Home:
-    """`first` begins with the working directory."""
+    """Locates the user's code. `first` is the search path, which begins with the working directory."""
     cwd = first[0]
     if kind != "module":
         path = os.path.normpath(os.path.join(cwd, name))

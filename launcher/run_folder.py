@@ -26,7 +26,7 @@ LOG_LIMIT = 100_000_000
 _SPEC_HEADING = b"# The spec of this run, as tf-launch filled it in. Edits here change nothing.\n"
 _ELSEWHERE = RUNS / ".elsewhere"  # the folders that --out has named, each ended by NUL
 _TAIL_BYTES = 1 << 20
-# How each of our files begins. Under another file's name, ours gets the prefix.
+# If somebody else's file has one of our names, ours gets this prefix. `_SIGNS` is how our files begin.
 _PREFIX = "launch-"
 _SIGNS = {
     "spec.yaml": re.escape(_SPEC_HEADING),
@@ -34,7 +34,7 @@ _SIGNS = {
     "report.html": rb"(?s)\s*<!doctype html>.*default-src 'none'; style-src 'unsafe-inline'; script-src",
     "trace.json": rb'\{"traceEvents":\[(\{"ph":"X","name":|\{"ph":"M","name":"process_name"|\],"displ)',
 }
-_FOLDERS = {"logs": "*.log*", "hosts": "*"}  # and what in each might be overwritten
+_FOLDERS = {"logs": "*.log*", "hosts": "*"}  # with the files in each that we might overwrite
 # The name of an empty file, for which even a full disk has room. It stands in for a RunEnded.
 _ENDED = re.compile(r"\.launch-ended-(succeeded|failed|interrupted)-(\d+)")
 _decoder = codec.Decoder[Event](*KINDS)
@@ -84,7 +84,7 @@ class RunFolder:
 
     @property
     def summaries(self) -> Path:
-        """For TensorBoard."""
+        """The folder of TensorBoard's event files."""
         return self.path / "launch"
 
     @classmethod
@@ -116,7 +116,7 @@ class RunFolder:
 
     @classmethod
     def all(cls) -> list["RunFolder"]:
-        """Those that were started from the working directory, and are still there."""
+        """The runs that were started from the working directory, and whose folders still exist."""
         paths: list[Path] = []
         with contextlib.suppress(OSError):
             paths += sorted(each for each in RUNS.iterdir() if each.name != "latest")
@@ -129,7 +129,7 @@ class RunFolder:
         self._register(as_latest=True)
 
     def file(self, name: str) -> Path:
-        """Where one of ours goes: never over a file that is somebody else's."""
+        """The path for one of our files. It has a prefix if somebody else's file has that name."""
         usual, other = self.path / name, self.path / (_PREFIX + name)
         if os.path.lexists(other):
             return other
@@ -142,14 +142,14 @@ class RunFolder:
 
     @property
     def renamed(self) -> list[str]:
-        """The names that were taken."""
+        """The names of our files that somebody else's files had taken."""
         return [name for name in (*_SIGNS, *_FOLDERS) if self.file(name).name != name]
 
     def log(self, task: str) -> Path:
         return self.file("logs") / f"{short_name(task).replace(':', '-')}.log"
 
     def log_parts(self, task: str) -> list[Path]:
-        """Those that exist, the latest first."""
+        """The files of a task's log, the latest first."""
         return parts_of(self.log(task))
 
     @property
@@ -160,7 +160,7 @@ class RunFolder:
         return self.file("hosts") / host
 
     def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
-        """Whole or not at all."""
+        """Writes one of our files atomically."""
         partial = f".{name}.{threading.get_native_id()}"
         try:
             with open(self.path / partial, "wb", opener=private) as file:
@@ -170,7 +170,7 @@ class RunFolder:
             (self.path / partial).unlink(missing_ok=True)
 
     def write_stages(self, data: bytes | None) -> None:
-        """Whole or not at all. None removes the record."""
+        """Writes the record of stages atomically. None removes it."""
         if data is None:
             return self.stages.unlink(missing_ok=True)
         with open(partial := self.stages.with_suffix(".new"), "wb", opener=private) as file:
@@ -182,7 +182,7 @@ class RunFolder:
             self.write("spec.yaml", _SPEC_HEADING + text)
 
     def events(self, *kinds: type[Event], start: int = 0) -> Iterator[Event | None]:
-        """Of these kinds, or of all. None stands for a line that was cut off or damaged."""
+        """Yields the events of these kinds, or all, and None for a line that is cut off or damaged."""
         starts = tuple(f'{{"kind":"{kind.__name__.lower()}"'.encode() for kind in kinds) or b""
         with self.event_log.open("rb") as file:
             file.seek(start)
@@ -275,7 +275,7 @@ class Appender:
         self.write(b"")
 
     def write(self, data: bytes) -> bool:
-        """Whether all of it was written."""
+        """Appends the data, and returns whether all of it was written."""
         path = self._locate()
         try:
             if self.size + len(data) > self._limit / 2:
@@ -307,7 +307,7 @@ class Appender:
 
 
 class EventLog(Appender):
-    """How the run ended is kept even if the disk is full."""
+    """The writer of `events.jsonl`. It keeps how the run ended even if the disk is full."""
 
     def __init__(self, folder: RunFolder, warn: Callable[[str], None]) -> None:
         super().__init__(lambda: folder.event_log, warn)
@@ -329,7 +329,7 @@ def _is_at(fd: int, path: Path) -> bool:
 
 
 def _path_of(fd: int) -> Path | None:
-    """Of an open folder. None if it was deleted."""
+    """The present path of an open folder, or None if it was deleted."""
     with contextlib.suppress(OSError):
         if sys.platform == "darwin":
             names = [os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))]
@@ -345,7 +345,7 @@ def _shortened(path: Path) -> Path:
 
 
 def parts_of(log: Path) -> list[Path]:
-    """Those files of a log that exist, the latest first."""
+    """The existing files of a rotated log, the latest first."""
     return [path for path in (log, _older(log)) if path.is_file()]
 
 

@@ -21,7 +21,7 @@ class Holder(msgspec.Struct):
     created: float
 
     def process(self) -> psutil.Process | None:
-        """If it is on this machine, and its pid has not gone to another process."""
+        """The holder's process, if it is on this machine and its pid has not been reused."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if self.host == socket.gethostname() and abs(process.create_time() - self.created) < 1:
@@ -54,7 +54,7 @@ class Lock:
 
 
 def holder(folder: RunFolder) -> Holder | None:
-    """The last one, which may be gone."""
+    """The launcher that held the lock last. It may have ended since."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(folder.lock_file.read_bytes(), type=Holder)
     return None

@@ -27,7 +27,7 @@ def attempt_begins(number: int) -> str:
 
 
 class Stretch(NamedTuple):
-    """A log up to a place in one of its files."""
+    """A part of a log, which ends at an offset in one of its files."""
 
     log: str  # the name of its latest file
     part: int  # 0 for the latest file, and 1 for the one before
@@ -64,10 +64,10 @@ class TaskLogs:
             self._note(self._folder.log(task).name, None)
 
     def mark(self, tasks: list[str], words: str, when: float) -> None:
-        """A line of its own, in each of these tasks' logs that exists."""
+        """Appends a timestamped marker line to each of these tasks' logs that exists."""
         line = f"=== {words} at {time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(when))} UTC ===\n".encode()
         tasks = [task for task in tasks if self._folder.log(task).is_file()]
-        for task in tasks:  # First in all of them, so that no task's last words follow another's mark.
+        for task in tasks:  # End all lines first, so that no task's output follows another's mark.
             with contextlib.suppress(OSError), self._folder.log(task).open("rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
                 if file.read(1) not in (b"", b"\n"):
@@ -76,13 +76,13 @@ class TaskLogs:
             self.write(task, line)
 
     def _note(self, log: str, size: int | None) -> None:
-        """Where this file has gaps, the logs are only shown in a coarser order, so nobody is warned."""
+        """Records a change of writer. A failed write only makes the order coarser, so it is silent."""
         self._order = self._order or Appender(lambda: self._folder.log_order, lambda _: None, _ORDER_LIMIT)
         self._order.write(b"%s %s\n" % (os.fsencode(log), _ROTATED if size is None else b"%d" % size))
 
 
 def stretches(folder: RunFolder) -> Iterator[Stretch]:
-    """In the order in which they were written. What no stretch covers came after all of them."""
+    """The stretches in the order of writing. Output that none of them covers came after them all."""
     data = b""
     for path in parts_of(folder.log_order):
         with contextlib.suppress(OSError):

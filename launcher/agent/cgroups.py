@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 
 def quota_in_cores(proc: Path = Path("/proc/self")) -> float | None:
-    """The least of its own group's and those of all groups above."""
+    """The smallest CPU quota of this process's cgroup and of those above it."""
     with contextlib.suppress(OSError):
         return min(filter(None, map(_quota, list(_folders(proc, "cpu")))), default=None)
     return None

@@ -74,7 +74,7 @@ class Child:
                 self.tell(order)
 
     def signal(self, number: int, alone: bool = False) -> None:
-        """As from a terminal, the processes that the task started get it too, unless it is a request."""
+        """Signals the task's process group, as a terminal would. SIGUSR1 and 2 go to the task alone."""
         if self.pid and not self.exited:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 (os.kill if alone or number in protocol.USER_SIGNALS else os.killpg)(self.pid, number)
@@ -84,7 +84,7 @@ class Child:
             self._channel.send(protocol.encode(message), socket.MSG_DONTWAIT)
 
     def listen(self) -> bool:
-        """Pass on what it says. False if there was nothing."""
+        """Forwards the task's messages to the supervisor. Returns False if there were none."""
         try:
             chunk = self._channel.recv(1 << 18, socket.MSG_DONTWAIT)
         except BlockingIOError:

@@ -101,7 +101,7 @@ def _only_defines(statement: ast.stmt) -> bool:
 
 
 def _executed(node: ast.AST) -> Iterator[ast.AST]:
-    """A function's body does not run when it is defined."""
+    """The nodes that run with a statement. A function's body does not run when it is defined."""
     yield node
     body = node.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else ()
     for child in ast.iter_child_nodes(node):

@@ -25,7 +25,7 @@ class Guarding:
         self._send = send
         self._orders: protocol.Guard | None = None
         self._is_installed = False
-        # It does nothing else: a call that is stopped while it holds the GIL would never be answered.
+        # This thread only starts tasks: a call that the filter stopped with the GIL held would hang.
         self._starter = ThreadPoolExecutor(1)
         self._own: set[str] = set()
         self._translated: set[str] = set()
@@ -60,7 +60,7 @@ class Guarding:
             self._send(protocol.Addresses(sorted(own), sorted(self._translated - own)))
 
     def identify(self, question: protocol.Identify) -> None:
-        """Address translation hides one end's own address, and mostly keeps the ports."""
+        """Says who owns a connection's client end. NAT hides one address, but mostly keeps the ports."""
         asked = question.connection
         sources = [asked.source] if asked.source in self._own else self._own
         for destination in (asked.destination, *question.translated):

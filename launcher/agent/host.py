@@ -34,7 +34,7 @@ def hello() -> protocol.Hello:
 
 
 def _gpus() -> list[str]:
-    """From the driver's own command, since a process that has touched CUDA cannot fork tasks."""
+    """The host's GPUs, by nvidia-smi, since a process that has initialised CUDA cannot fork tasks."""
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             listed = subprocess.check_output(

@@ -29,7 +29,7 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class Activity(NamedTuple):
-    """Of one thread, so far."""
+    """A thread's CPU ticks and voluntary context switches so far."""
 
     ticks: int
     waits: int
@@ -37,7 +37,7 @@ class Activity(NamedTuple):
 
 
 def report(children: Sequence[Child], order: Inspect, send: Callable[[Message], None]) -> None:
-    """Blocks for about a second at most."""
+    """Sends an Inspection of each task. It blocks for about a second at most."""
     alive = [child for child in children if child.pid and not child.exited]
     scripts = [child for child in alive if child.is_script and not child.is_command]
     before = _cpu_seconds(alive)
@@ -70,7 +70,7 @@ def report(children: Sequence[Child], order: Inspect, send: Callable[[Message], 
 
 
 def _cpu_seconds(children: Sequence[Child]) -> dict[Child, float]:
-    """With the processes that each has started, such as data loaders."""
+    """Each task's CPU time, with that of the processes that it started, such as data loaders."""
     owners = {child.pid: child for child in children}
     totals = dict.fromkeys(children, 0.0)
     for process in psutil.Process().children(recursive=True):  # Parents come before their children.
@@ -82,7 +82,7 @@ def _cpu_seconds(children: Sequence[Child]) -> dict[Child, float]:
 
 
 def _is_reading(child: Child, answer: Stacks | None) -> bool:
-    """A server's only Python thread is its main one."""
+    """Whether a native thread of the task waits for I/O. A server's only Python thread is its main one."""
     python_threads = answer.native_ids if answer else [child.pid]
     waits_for_peers = answer and any(frames.is_in_group(each.frames) for each in answer.threads)
     with contextlib.suppress(OSError):
@@ -116,7 +116,7 @@ def is_gil_stuck(before: Mapping[str, Activity], after: Mapping[str, Activity]) 
 
 
 def activity(pid: int) -> dict[str, Activity]:
-    """By thread. Empty where the system doesn't tell."""
+    """The activity of each thread of a process. Empty where the system doesn't tell."""
     found = {}
     with contextlib.suppress(OSError, IndexError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
@@ -128,7 +128,7 @@ def activity(pid: int) -> dict[str, Activity]:
 
 
 def _dumps(children: Sequence[Child]) -> dict[Child, bytes]:
-    """faulthandler reads frames without the GIL, which crashes a process that is running Python."""
+    """Dumps the stacks of tasks whose GIL is stuck. In any other, faulthandler could crash the process."""
     before = {child: activity(child.pid or 0) for child in children}
     time.sleep(_WATCH_S * bool(children))
     stuck = []
@@ -148,7 +148,7 @@ def _read(child: Child) -> bytes:
 
 
 def _threads(dump: bytes, home: Home) -> list[Thread]:
-    """The main thread comes last in a dump."""
+    """Parses a dump of faulthandler, in which the main thread comes last."""
     threads: list[Thread] = []
     for text in dump.decode(errors="replace").strip().split("\n\n")[::-1]:
         found = _DUMPED_FRAME.findall(text)

@@ -25,7 +25,7 @@ Env = frozenset[tuple[str, str]]
 
 class _Interpreter:
     def __init__(self, first: Child, order: Spawn, stdin: int, is_for_scripts: bool) -> None:
-        """Until it forks, it writes to its first child's streams."""
+        """Starts the interpreter. Until it forks, it writes to its first child's streams."""
         self.env, self.is_for_scripts = frozenset(first.process.env.items()), is_for_scripts
         self.children: list[Child] = []
         self.requests, far_end = socket.socketpair()
@@ -60,7 +60,7 @@ class _Interpreter:
 
 
 class Interpreters:
-    """A fork parent stays for the run, so a restart or a replacement imports nothing."""
+    """A host's interpreters. A fork parent is kept, so a restart or a replacement imports nothing."""
 
     def __init__(self, open_files: int) -> None:
         self._open_files = open_files
@@ -95,7 +95,7 @@ class Interpreters:
                 interpreter.requests.close()
 
     def ended(self, pid: int) -> list[Child]:
-        """The children that this process, if it was an interpreter, never started."""
+        """Notes a process's exit. If it was an interpreter, returns the tasks that it never started."""
         if not (interpreter := self._alive.pop(pid, None)):
             return []
         interpreter.process.returncode = 0  # Or Python would wait for a later process with that pid.

@@ -131,7 +131,7 @@ def _ping(sock: socket.socket) -> float:
 
 
 def _flood(sock: socket.socket) -> float:
-    """The bytes a second that reached the other end. It is 0 if none did."""
+    """Measures the bandwidth: the bytes a second that reached the other end, or 0 if none did."""
     data, deadline = _FLOOD * (1 << 20), time.monotonic() + 2 * _PATIENCE_S
     events = select.poll()
     events.register(sock, select.POLLIN | select.POLLOUT)
@@ -148,7 +148,7 @@ def _flood(sock: socket.socket) -> float:
 
 
 def _rate_of_arrival(sock: socket.socket) -> float:
-    """After a moment, in which TCP gathers speed and a rate limit spends its burst."""
+    """Bytes a second, measured after TCP's slow start and a rate limit's first burst."""
     buffer, count = bytearray(1 << 20), 0
     try:
         began = time.perf_counter()

@@ -20,7 +20,7 @@ _WARN_AFTER_S = 3
 
 class ListenerWatch:
     def __init__(self, send: Callable[[Message], None], ask_tasks: Callable[[], None]) -> None:
-        """`ask_tasks` has each task lock itself, for where we may not borrow its sockets."""
+        """`ask_tasks` has each task lock its own ports, for systems where we cannot copy its sockets."""
         self._send, self._ask_tasks = send, ask_tasks
         self._unopened: dict[int, str] = {}  # tasks, by their ports
         self._locks = False

@@ -55,7 +55,7 @@ class Agent:
         self._tasks = Tasks(self._selector, self._send)
         self._guarding = Guarding(self._send)
         self._password = ""
-        self._probes: dict[str, protocol.Probe] = {}  # those that are wanted
+        self._probes: dict[str, protocol.Probe] = {}  # by task; a probe ends once it is not listed
         self._order_lines = pipes.Lines()
         self._heard = time.monotonic()
         self._running = True
@@ -176,7 +176,7 @@ class Agent:
             self._leave(protocol.Finish())
 
     def _leave(self, answer: protocol.Finish) -> None:
-        """Unasked: once a job is cancelled, srun no longer passes on the end of stdin."""
+        """Answers and exits without waiting for EOF, which srun does not pass on for a cancelled job."""
         self._send(answer)
         self._running = False
 
@@ -189,7 +189,7 @@ class Agent:
                 in_background(self._pass_on, number)
 
     def _pass_on(self, number: int) -> None:
-        """Unless the scheduler has signalled every process, and so the scripts too."""
+        """Forwards a signal to the scripts, unless the scheduler has signalled every process itself."""
         time.sleep(_SIGNALS_APART_S)
         if time.monotonic() - self._signalled.get(number, float("-inf")) > 3 * _SIGNALS_APART_S:
             self._tasks.signal_scripts(number)

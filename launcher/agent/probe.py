@@ -42,7 +42,7 @@ class Server:
         return task_name(device[1].decode(), int(device[2])) if device else None
 
     def ping(self, timeout: float) -> grpc.StatusCode:
-        """UNIMPLEMENTED if alive. GetStatus would queue behind busy ops; an unknown method doesn't."""
+        """A live server answers UNIMPLEMENTED. Unlike GetStatus, that does not queue behind busy ops."""
         try:
             self._call("LaunchLiveness", timeout, wait_for_ready=False)
         except grpc.RpcError as error:

@@ -25,7 +25,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def split(scratch: str) -> int:
-    """Returns in the inner process only, with a pipe that has the reaper's signals and ends with it."""
+    """Forks, and returns only in the agent, with a pipe that brings the reaper's signals and its exit."""
     _adopt_orphans()
     for number in (*STOP_SIGNALS, *USER_SIGNALS):
         signal.signal(number, lambda *_: None)
@@ -65,7 +65,7 @@ def kill_descendants(spare: Collection[int] = (), reap: Callable[[], None] = _re
 
 
 def kill_session(leader: int | None) -> None:
-    """What one task left behind. Its daemons have sessions of their own, and live until the attempt ends."""
+    """Kills what one task left behind. Daemons have their own sessions, and live until the attempt ends."""
     killed = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):

@@ -18,7 +18,7 @@ _PIPE_CAPACITY_LIMIT = 1 << 20
 
 
 class OutputRelay:
-    """Stops reading when the far end falls behind, so the task waits as it would for a slow pipe."""
+    """Relays one stream with backpressure: if the supervisor falls behind, the task's writes block."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class OutputRelay:
             data = os.read(self._fd, _CHUNK)
         except BlockingIOError:
             return 0
-        except OSError:  # How a terminal ends.
+        except OSError:  # A pseudo-terminal gives EIO in place of EOF.
             data = b""
         if data:
             self._send(self._output(data))

@@ -18,7 +18,7 @@ _BEAT_S = 0.5
 
 
 class Stream:
-    """One end. It has no descriptor and no clock."""
+    """One end of the resumable stream. It is pure: it has no descriptor and no clock."""
 
     def __init__(self) -> None:
         self.unconfirmed = bytearray()  # Append to send.
@@ -63,7 +63,7 @@ class Stream:
 
 
 class Pump:
-    """Between a pair of pipes that last, and one connection after another."""
+    """Carries a Stream between a pair of lasting pipes and one connection after another."""
 
     def __init__(self, source: int, sink: int) -> None:
         self.heard = time.monotonic()
@@ -78,11 +78,11 @@ class Pump:
 
     @property
     def is_done(self) -> bool:
-        """The source has ended, and the other end has all of it."""
+        """Whether the source has ended, and the other end has confirmed all of its bytes."""
         return not (self._is_source_open or self._stream.unconfirmed)
 
     def run(self, incoming: int, outgoing: int, keep_going: Callable[[], bool]) -> None:
-        """Until the connection ends."""
+        """Carries bytes both ways until the connection ends, or `keep_going` returns False."""
         try:
             with contextlib.suppress(ConnectionError):
                 self._carry(incoming, outgoing, keep_going)

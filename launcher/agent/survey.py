@@ -22,7 +22,7 @@ def survey() -> Surveyed:
 
 
 def _free_ports() -> tuple[int, int]:
-    """The range that the kernel picks them from."""
+    """The kernel's range of ephemeral ports."""
     with contextlib.suppress(OSError, ValueError):
         first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
         return first, last

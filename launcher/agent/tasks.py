@@ -55,7 +55,7 @@ class Tasks:
             in_background(inspection.report, self._all(), order, self._send)
         elif isinstance(order, protocol.Input):
             self._input.chunks.put(order.data)
-        elif child := self._children.get(order.task):  # Or it was refused, or has been cleared.
+        elif child := self._children.get(order.task):  # Otherwise it was refused, or has been cleared.
             child.obey(order)
 
     def signal_scripts(self, number: int) -> None:
@@ -64,7 +64,7 @@ class Tasks:
                 child.signal(number)
 
     def expect_to_stop(self) -> None:
-        """The scheduler has signalled every process."""
+        """Notes that the scheduler has signalled every process."""
         for child in self._all():
             child.is_stopping = True
 

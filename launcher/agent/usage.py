@@ -28,7 +28,7 @@ class UsageWatch:
         in_background(self._watch)
 
     def has_kernel_just_killed(self) -> bool:
-        """To free memory, on this host or in one of its cgroups."""
+        """Whether the OOM killer has just ended a process, on this host or in one of its cgroups."""
         return _oom_kills() > self._oom_kills[0]
 
     def _watch(self) -> None:

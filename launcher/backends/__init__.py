@@ -36,7 +36,7 @@ def implied_keys() -> str:
 
 
 def warnings(spec: Spec) -> list[str]:
-    """Of a spec that leaves most of a Slurm job idle."""
+    """Warns of a spec that leaves most of a Slurm job idle."""
     nodes = enclosing.number("JOB_NUM_NODES")
     if spec.backend != "local" or nodes < 2 or enclosing.number("STEP_NUM_TASKS") == 1:
         return []

@@ -19,12 +19,12 @@ class Line(Protocol):
     def chunks(self) -> Iterator[bytes]: ...
 
     def ending(self) -> tuple[int | None, str]:
-        """After the last chunk: an exit code, and what it said of the cause."""
+        """The exit code and the last of stderr. Call it after the last chunk."""
 
     def end(self, is_healthy: bool) -> None: ...
 
     def broken_s(self) -> float | None:
-        """While it is being mended: how much of that time is the host's fault."""
+        """While the line reconnects, the seconds that count as the host's silence. Otherwise None."""
 
 
 class ProcessLine:
@@ -101,7 +101,7 @@ class ProcessLine:
 
 
 class LocalLine(ProcessLine):
-    """Its process is a reaper, which must live to kill the tasks."""
+    """The line to this machine's agent. Its process is the reaper, which must live to kill the tasks."""
 
     def end(self, is_healthy: bool) -> None:
         super().end(is_healthy=True)

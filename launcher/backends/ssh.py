@@ -115,7 +115,7 @@ class SshBackend(RemoteBackend):
 
 @functools.cache
 def _configured_host_name(alias: str) -> str:
-    """The other hosts do not know the aliases in this user's ssh configuration."""
+    """Resolves an alias of the user's ssh configuration, which the other hosts do not know."""
     settings = subprocess.run(
         ["ssh", "-G", "--", alias], capture_output=True, errors="replace", stdin=subprocess.DEVNULL
     )

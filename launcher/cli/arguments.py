@@ -29,7 +29,7 @@ def refuse_mistyped(word: str, commands: Collection[str]) -> None:
 
 
 def split(args: Sequence[str], with_values: Collection[str]) -> tuple[list[str], list[str]]:
-    """Our options, and the spec with the job's words."""
+    """Splits a command line into our options, and the spec with the job's words."""
     options: list[str] = []
     words: list[str] = []
     rest = list(args)

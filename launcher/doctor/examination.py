@@ -126,11 +126,11 @@ class Examination(Policy):
                 )
 
     def _token_of(self, host: str) -> str:
-        """Each has its own, so that a name which leads to another of the hosts shows."""
+        """A token for each host, so that a name which resolves to the wrong host is noticed."""
         return f"{self._token}{list(self.results.hosts).index(host):08}"
 
     def _ports(self, host: HostResult) -> list[int]:
-        """A firewall may pass some only, so these are all that the spec fixes, and one free one."""
+        """The ports to test: all that the spec fixes and one free one, as a firewall may pass only some."""
         assert host.reserved
         held = {task.address.port or 0: task.slot for task in host.tasks if task.address}
         return [host.reserved.ports[slot] for slot in held.values()]
@@ -150,7 +150,7 @@ class Examination(Policy):
             [each for each in pairs.measured(names) if each in links and not links[each].fault]
         ):
             links |= yield from self._dial(together, measures=True)
-        # A busy moment is no slow link. Where most are slow, it was no moment.
+        # Slow links are measured again, in case it was a busy moment. If most are slow, it was not.
         for together in pairs.rounds(self.results.slow_links)[:4]:
             for pair, again in (yield from self._dial(together, measures=True)).items():
                 links[pair] = max(links[pair], again, key=lambda each: each.bytes_per_s or 0)
@@ -270,7 +270,7 @@ class Examination(Policy):
 
 
 def _as_servers(planned: Sequence[plan.Task], hosts: set[str]) -> list[plan.Task]:
-    """Those of these hosts, numbered anew. None of them runs a script."""
+    """The tasks of these hosts as servers, numbered anew."""
     kept, counts = [], Counter[str]()
     for task in planned:
         if task.run == "attached":

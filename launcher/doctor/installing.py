@@ -20,7 +20,7 @@ def cure(backend: Backend, host: str, python: str, package: str, version: str) -
 
 
 def _ours(version: str) -> tuple[str, str]:
-    """What this machine's was installed from, and its folder if that is on our disk. PEP 610 records it."""
+    """What tf-launch was installed from here (PEP 610), and its folder if that is on our disk."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError, KeyError):
         origin = json.loads(importlib.metadata.distribution("tf-launch").read_text("direct_url.json") or "")
         if vcs := origin.get("vcs_info"):

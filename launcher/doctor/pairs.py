@@ -7,7 +7,7 @@ Pair = tuple[str, str]  # the caller, and the host that it calls
 
 
 def measured(hosts: Sequence[str]) -> list[Pair]:
-    """Both ways. Of many hosts, each has its two neighbours in an all-reduce's ring, and two far ones."""
+    """The pairs to measure, both ways. Of many hosts, each gets its two ring neighbours and two far ones."""
     count = len(hosts)
     strides = range(1, count) if count <= EVERY_PAIR_UP_TO else (1, count // 3)
     onward = [(host, hosts[(at + stride) % count]) for stride in strides for at, host in enumerate(hosts)]
@@ -15,13 +15,13 @@ def measured(hosts: Sequence[str]) -> list[Pair]:
 
 
 def dialled(hosts: Sequence[str], lead: str) -> list[Pair]:
-    """Those too, and all links of the lead, which talks to every host."""
+    """The pairs to connect: the measured ones, and all of the lead's, since it talks to every host."""
     star = [pair for host in hosts if host != lead for pair in ((lead, host), (host, lead))]
     return list(dict.fromkeys([*measured(hosts), *star]))
 
 
 def rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
-    """No host is in two pairs of a round, so no measurement takes bandwidth from another."""
+    """Groups the pairs into rounds of disjoint hosts, so that measurements do not share bandwidth."""
     found: list[tuple[set[str], list[Pair]]] = []
     for pair in pairs:
         if not (free := next((each for each in found if each[0].isdisjoint(pair)), None)):

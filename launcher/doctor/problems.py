@@ -26,7 +26,7 @@ class Problem(NamedTuple):
 
 
 def of(results: Results, backend: Backend, to_send: int, keras: str | None) -> list[Problem]:
-    """The fatal ones first. `to_send` is the bytes of the job's files, and `keras` this machine's version."""
+    """The problems, fatal ones first. `to_send` is the job's size in bytes, and `keras` our version."""
     found: list[Problem] = []
     for host in results.hosts.values():
         found += _of_software(host, results, backend, keras)
@@ -115,7 +115,7 @@ def is_shared(host: HostResult) -> bool:
 
 
 def _of_broken_links(results: Results, backend: Backend) -> Iterator[Problem]:
-    """One for each host and kind of fault, however many callers met it."""
+    """One problem for each host and kind of fault, however many callers met it."""
     groups: dict[tuple[str, str], dict[str, Dialled]] = {}
     for (caller, name), link in results.links.items():
         if link.fault:
@@ -125,7 +125,7 @@ def _of_broken_links(results: Results, backend: Backend) -> Iterator[Problem]:
 
 
 def _of_broken_link(host: HostResult, links: dict[str, Dialled], is_lasting: bool) -> Problem:
-    """A host that does not last is a pod, which has no settings of its own."""
+    """The problem of an unreachable host. A pod (not `is_lasting`) has no settings of its own."""
     assert host.survey
     callers, link = listing(list(links), 4), next(iter(links.values()))
     own = sorted(host.survey.addresses, key=lambda address: ":" in address)  # IPv4 first

@@ -26,7 +26,7 @@ class HostResult:
 
     @property
     def gpus(self) -> list[str]:
-        """The names of those that any of its tasks sees."""
+        """The names of the GPUs that any of the host's tasks sees."""
         by_id: dict[str, str] = {}
         for each in self.devices.values():
             ids = map(str, range(len(each.gpus))) if each.visible is None else each.visible.split(",")
@@ -46,7 +46,7 @@ class Results:
 
     @property
     def usual_rate(self) -> float:
-        """The upper quartile, since one slow host of three has most of the links."""
+        """The upper quartile of the bandwidths, since one slow host of three is in most of the links."""
         rates = sorted(each.bytes_per_s for each in self.links.values() if each.bytes_per_s)
         return rates[len(rates) * 3 // 4] if rates else 0
 

@@ -29,7 +29,7 @@ class Admission:
         clients: Collection[str] = (),
         referee: Referee | None = None,
     ) -> None:
-        """`tell` hears once of each stranger.
+        """`tell` is called once for each stranger that is turned away.
 
         Every user of the `clients` is admitted, and of the other hosts that have `servers`. On this host,
         only our own user is, and whoever runs one of the `servers`.
@@ -42,7 +42,7 @@ class Admission:
         self._hosts = _Hosts([*clients, *(each.host for each in addresses)])
 
     def judge(self, connection: Connection, later: Verdict) -> bool | None:
-        """None if the verdict comes later, from another thread."""
+        """Whether to admit the caller. None if the verdict is passed to `later`, maybe on another thread."""
         user, source = sockets.owner(connection), connection.source
         if user is not None and (user == os.geteuid() or user in self._servers_users()):
             return True
@@ -76,7 +76,7 @@ class Admission:
 
 
 class _Hosts:
-    """Names are looked up when somebody calls, since containers get their addresses as they start."""
+    """An allowlist. Names are resolved on a connection, since containers get addresses as they start."""
 
     def __init__(self, entries: Collection[str]) -> None:
         self._networks, self._names = [], set()

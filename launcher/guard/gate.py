@@ -56,11 +56,11 @@ class Gate:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def guard_threads(self) -> None:
-        """Those that this thread starts from now on."""
+        """Guards the threads that this thread starts from now on."""
         self.watch(seccomp.install([GRPC_ACCEPT]), Borrowed())
 
     def guard_children(self, is_loopback_only: bool) -> None:
-        """The processes that this thread starts from now on, and theirs."""
+        """Guards the processes that this thread starts from now on, and their descendants."""
         self._is_loopback_only = is_loopback_only
         source = Borrowed() if listeners.can_borrow() else listeners.Substituted()
         traps = [GRPC_ACCEPT, *source.traps, *[Trap("listen")] * is_loopback_only]
@@ -180,7 +180,7 @@ class Gate:
         caller.sock.close()
 
     def _sweep(self) -> bool:
-        """True while there is anything to look after."""
+        """Drops callers and sockets that have timed out or closed. Returns whether any are left."""
         now = time.monotonic()
         for caller in [each for each in self._ungreeted.values() if now - each.since > _GREETING_S]:
             with contextlib.suppress(OSError):

@@ -44,7 +44,7 @@ def guarded(to_agent: socket.socket, agent: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def locked() -> Iterator[None]:
-    """Where there is no guard. The program's own ports, which were open before, are left alone."""
+    """Without a guard, ties the ports opened in the block to loopback. Earlier ones are left alone."""
     others = set(sockets.of_process("self").values())
     yield
     if sys.platform == "linux":

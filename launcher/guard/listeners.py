@@ -29,7 +29,7 @@ def borrow(pid: int, fd: int) -> int:
 
 
 def can_borrow() -> bool:
-    """Docker and Kubernetes forbid it."""
+    """Whether pidfd_getfd works here. Docker and Kubernetes forbid it."""
     with contextlib.suppress(OSError), socket.socket() as sock:
         os.close(_copy(os.getpid(), sock.fileno()))
         return True
@@ -37,7 +37,7 @@ def can_borrow() -> bool:
 
 
 def tcp_family(call: Call) -> socket.AddressFamily | None:
-    """None if the call is not about a TCP socket."""
+    """The address family of the call's socket, or None if that is not a TCP socket."""
     try:
         return _FAMILIES.get(os.getxattr(call.socket_path, "system.sockprotoname"))
     except PermissionError:
@@ -52,14 +52,14 @@ class Borrowed:
     traps: tuple[Trap, ...] = ()
 
     def notice(self, call: Call) -> None:
-        """Of each stopped call on a TCP socket, before it goes on."""
+        """Is called for each intercepted call on a TCP socket, before that call goes on."""
 
     def get(self, call: Call) -> socket.socket:
-        """A copy, which the caller closes."""
+        """A copy of the call's listening socket, which the caller must close."""
         return socket.socket(fileno=borrow(call.process, call.fd))
 
     def sweep(self) -> bool:
-        """Let go of what its process has closed. True while any socket is held."""
+        """Closes the sockets that their process has closed. Returns whether any are still held."""
         return False
 
 

@@ -80,7 +80,7 @@ def install(traps: Sequence[Trap], this_program_only: bool = False) -> int:
 
 
 def can_return_sockets(notifications: int) -> bool:
-    """Linux 5.14 and later find no such call; earlier ones refuse the flag."""
+    """Whether a call can be answered with a descriptor, as in Linux 5.14. Earlier ones refuse the flag."""
     try:
         fcntl.ioctl(notifications, _ADD_FD, struct.pack("QIIII", 0, _AS_RESULT, notifications, 0, 0))
     except OSError as error:
@@ -127,7 +127,7 @@ class Call:
         self._add(sock, _AS_RESULT, 0, os.O_CLOEXEC)
 
     def replace_socket(self, sock: socket.socket) -> None:
-        """The call's descriptor then stands for `sock`."""
+        """Puts `sock` in place of the call's descriptor, as dup2 would."""
         flags = self.open_flags
         os.set_blocking(sock.fileno(), not flags & os.O_NONBLOCK)
         self._add(sock, _AT_NUMBER, self.fd, flags & os.O_CLOEXEC)

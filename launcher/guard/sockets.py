@@ -64,7 +64,7 @@ def of_process(pid: int | str) -> dict[int, int]:
 
 
 def listeners() -> Iterator[Listener]:
-    """Reading /proc/net/tcp for these would cost percents of a core."""
+    """The host's listening TCP sockets. Polling /proc/net/tcp would cost several percent of a core."""
     for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
         for record in _ask(_DUMP, struct.pack("=BBxxI48x", family, socket.IPPROTO_TCP, 1 << _TCP_LISTEN)):
             device, user, inode = struct.unpack_from("=I20xII", record, 40)

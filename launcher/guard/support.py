@@ -16,7 +16,7 @@ CURE = "Add `expose: true` to the spec if you trust everybody on this network"
 
 
 def obstacle() -> str | None:
-    """Why it cannot, in words that follow "cannot close its ports:"."""
+    """Why there can be no guard, in words that follow "cannot close its ports:". None if there can."""
     if sys.platform != "linux":
         return "that needs Linux"
     if not seccomp.is_known_machine():

@@ -75,7 +75,7 @@ def _check_command(request: Request) -> None:
 
 
 def _is_elsewhere(request: Request) -> bool:
-    """Another host may have what this machine lacks."""
+    """Whether the job may run on another host, which may have what this machine lacks."""
     spec = request.spec
     hosts = {address.machine for job in spec.cluster.values() for address in job.addresses}
     return bool(spec.python or spec.workdir or spec.hosts or spec.kubernetes.image) or (

@@ -20,7 +20,7 @@ _WATCH_S = 3  # after the scripts begin, for an error in their first lines
 
 
 def detach(folder: RunFolder, lock: Lock, run: Callable[[], int]) -> int:
-    """No thread may have started yet."""
+    """Forks the run into the background, and waits until it starts. Call it before any thread starts."""
     follower = Follower(folder, lambda data: write_all(2, data), from_end=True)
     start = _Start(folder)
     if not (pid := os.fork()):
@@ -70,7 +70,7 @@ class _Start:
         self._seen: dict[float, float] = {}  # when we first saw each attempt run
 
     def is_over(self) -> bool:
-        """A place in a queue will do, since the wait may take hours."""
+        """Whether the job is running, or is queued, since a queue may take hours."""
         began, is_queued = None, False
         for event in self._folder.events(Queued, AttemptBegan, PhaseEnded, start=self._offset):
             if isinstance(event, PhaseEnded) and event.name == "servers":

@@ -18,7 +18,7 @@ from launcher.supervisor.signals import Signals
 
 
 def fetch(folder: RunFolder, settings: Sequence[str]) -> int:
-    """Returns the exit code."""
+    """Fetches the run's files, and returns the exit code."""
     with contextlib.ExitStack() as ending:
         ending.callback(Lock(folder).release)
         console = Console(quiet=False, verbose=False)

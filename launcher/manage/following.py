@@ -21,7 +21,7 @@ _CHUNK = 1 << 16
 
 
 class _Log:
-    """It goes on into the next file when one is rotated."""
+    """A reader of one log, which follows it through rotations."""
 
     def __init__(self, folder: RunFolder, name: str, from_end: bool) -> None:
         self._folder, self._name = folder, name

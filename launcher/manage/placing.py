@@ -30,7 +30,7 @@ _REMOVER = "import shutil, sys, time; sys.stdin.read(); time.sleep(2); shutil.rm
 
 
 def place(request: Request, path: Path, words: list[str]) -> int:
-    """`words` are the spec and the job, as typed."""
+    """Finds a placement and writes it to `path`. `words` are the spec and the job, as typed."""
     checks.check(request)
     file.servers(request.spec)
     _check_path(path)
@@ -55,7 +55,7 @@ def place(request: Request, path: Path, words: list[str]) -> int:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """Beside the job, since other hosts may share this disk but not /tmp. It goes even if we are killed."""
+    """A scratch folder beside the job, since hosts may not share /tmp. It is removed even after a kill."""
     scratch = Path(tempfile.mkdtemp(prefix=".launch-place-", dir="."))
     command, nowhere = [sys.executable, "-ISc", _REMOVER, scratch], subprocess.DEVNULL
     with subprocess.Popen(
@@ -74,7 +74,7 @@ def _check_path(path: Path) -> None:
 
 
 def _keep_earlier(path: Path) -> str:
-    """It may have been edited by hand."""
+    """Renames an existing placement file, which may have been edited by hand."""
     if not os.path.lexists(path):
         return ""
     names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))

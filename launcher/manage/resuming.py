@@ -31,7 +31,7 @@ def last_command(folder: RunFolder) -> RunBegan:
 
 
 def request_of(folder: RunFolder, began: RunBegan, settings: Sequence[str]) -> tuple[Request, str | None]:
-    """In the run's working directory. With it comes a warning, if the spec's file has changed."""
+    """The recorded request, and a warning if the spec's file has changed. Call it in the run's own cwd."""
     original = None
     with contextlib.suppress(InputError):
         original = load(Path(began.spec_path)) if began.spec_path else None
@@ -54,7 +54,7 @@ def request_of(folder: RunFolder, began: RunBegan, settings: Sequence[str]) -> t
 
 
 def refuse_if_done(folder: RunFolder, request: Request) -> None:
-    """The same command would only train again, over its own results."""
+    """Refuses to resume a run that succeeded with this command. It would train again over its results."""
     *_, began, ended = None, None, *filter(None, folder.events(RunBegan, RunEnded))
     if not (isinstance(began, RunBegan) and isinstance(ended, RunEnded) and ended.status == "succeeded"):
         return
@@ -88,7 +88,7 @@ def requeued(request: Request) -> RunFolder | None:
 
 
 def _differ_in_variables(one: RunBegan, other: RunBegan) -> bool:
-    """Those that are redacted. A secret doesn't count, since a batch job may fetch it anew each time."""
+    """Whether redacted variables differ. Secrets don't count, since a batch job may fetch them anew."""
     return any(
         fingerprints.differ(value, other.fingerprints.get(key))
         for key, value in one.fingerprints.items()

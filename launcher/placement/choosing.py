@@ -89,7 +89,7 @@ class Chooser:
         return Choice(self._step, self._tried, original, kept, self._limits, on_first_task, remarks)
 
     def _measure(self) -> tuple[Planner, Measured]:
-        """With a limit, the variables are dealt out as they are made, so that no task holds them all."""
+        """Runs the measuring trial. With memory limits, variables are spread so that no task holds all."""
         most = max(self._limits.values(), default=0)
         spread = {task: self._limits.get(task, most) for task in self._tasks} if self._limits else None
         self._say(
@@ -129,7 +129,7 @@ class Chooser:
         return planner, result
 
     def _allow_for_runtime(self, planner: Planner, idle_bytes: float, timing: Timing) -> None:
-        """TensorFlow itself takes memory, and its allocator more than the tensors need."""
+        """Lowers the memory limits by what TensorFlow itself takes, and by its allocator's overhead."""
         estimates, cluster = planner.memory_as_measured(), planner.cluster
         needed = sum(estimates[task] for task in self._tasks)
         ratios = [
@@ -159,7 +159,7 @@ class Chooser:
             )
 
     def _corrected(self, candidate: Candidate, errors: list[float]) -> Candidate:
-        """By how far off the earlier candidates' predictions were."""
+        """Scales a prediction by how far off the earlier candidates' predictions were."""
         factor = statistics.fmean(errors or [1])
         busy_us = {task: micros * factor for task, micros in candidate.busy_us.items()}
         return replace(candidate, step_us=candidate.step_us * factor, busy_us=busy_us)
@@ -172,7 +172,7 @@ class Chooser:
         return self._tried[-1]
 
     def _try_other_chunks(self) -> None:
-        """Their number changes the graph, so the simulator cannot tell."""
+        """Tries other numbers of chunks. They change the graph, so the simulator cannot predict them."""
         split = [each for each in self._tried if each.placement.chunks]
         if best := min(split, key=lambda each: each.timing.step_us, default=None):
             for factor, how in ((0.5, "half"), (2, "twice")):
@@ -185,7 +185,7 @@ class Chooser:
                         return
 
     def _run_again(self, *rivals: Tried) -> None:
-        """A machine's speed drifts, so one run of each cannot settle a small gain."""
+        """Times both rivals again. A machine's speed drifts, so one run each cannot show a small gain."""
         if rivals[1].timing.is_clearly_below(rivals[0].timing):
             for each in rivals:
                 self._say(f"running {each.label} again")

@@ -12,7 +12,7 @@ from launcher.records.placement import Node
 def of_ops(
     nodes: Sequence[Node], calls: Sequence[Sequence[Op]], paces: dict[str, tuple[int, int, float]]
 ) -> list[float]:
-    """Microseconds at speed 1. `paces` has each task's pool, the pool's lanes, and the task's speed."""
+    """Each node's microseconds at speed 1. `paces` has each task's pool, its lanes, and the task's speed."""
     places = {node.name: at for at, node in enumerate(nodes)}
     known: dict[str, int | None] = {}
     seen: list[list[float]] = []
@@ -31,7 +31,7 @@ def of_ops(
 
 
 def shares(ops: Sequence[Op], lanes: int) -> list[float]:
-    """Ops overlap on one core, and each then seems to take as long as all. So each instant is shared out."""
+    """Each op's CPU time under processor sharing. Ops that overlap on a core each seem as long as all."""
     moments = sorted(
         (when, is_end, at) for at, op in enumerate(ops) for when, is_end in ((op.start, 0), (op.end, 1))
     )
@@ -44,7 +44,7 @@ def shares(ops: Sequence[Op], lanes: int) -> list[float]:
 
 
 def _forms(name: str) -> Iterator[str]:
-    """TensorFlow's optimiser and its inlining add to both ends of a name."""
+    """The names that a traced op may have had in the graph. Grappler and inlining add to both ends."""
     parts = name.split("/")
     for start in range(len(parts)):
         for end in range(len(parts), start, -1):
@@ -57,7 +57,7 @@ def _forms(name: str) -> Iterator[str]:
 
 
 def memory(nodes: Sequence[Node]) -> list[float]:
-    """Variables, their gradients, and what the forward pass keeps for the backward one."""
+    """Each node's bytes: variables, their gradients, and the activations kept for the backward pass."""
     is_late, is_weight = grouping.after_gradients(nodes), grouping.from_weights(nodes)
     leaders, held = grouping.leaders(nodes), [0.0] * len(nodes)
     updated = {leaders[at] for at in range(len(nodes)) if is_late[at]}

@@ -12,7 +12,7 @@ _SEVERAL = -1
 
 
 def keys(nodes: Sequence[Node], names: Names, keeps_devices: bool) -> list[str]:
-    """For each node the name that it goes by, or else its own task, HOME or REST."""
+    """Each node's key: the placement's name that it belongs to, or else its own task, HOME or REST."""
     return _Grouping(nodes, names, keeps_devices).keys()
 
 
@@ -21,7 +21,7 @@ def unplaced(nodes: Sequence[Node]) -> list[Node]:
 
 
 def leaders(nodes: Sequence[Node]) -> list[int]:
-    """For each node, the first of those that must share its device."""
+    """For each node, the first node of its colocation group."""
     found = list(range(len(nodes)))
 
     def leader(at: int) -> int:
@@ -38,7 +38,7 @@ def leaders(nodes: Sequence[Node]) -> list[int]:
 
 
 def after_gradients(nodes: Sequence[Node]) -> list[bool]:
-    """The backward pass and the updates."""
+    """For each node, whether it belongs to the backward pass or to the updates."""
     found: list[bool] = []
     for node in nodes:
         found.append(node.role == "gradient" or any(found[at] for at, _ in node.inputs))
@@ -46,7 +46,7 @@ def after_gradients(nodes: Sequence[Node]) -> list[bool]:
 
 
 def from_weights(nodes: Sequence[Node]) -> list[bool]:
-    """Variables, and what is worked out from them alone."""
+    """For each node, whether it is a variable or is computed from variables alone."""
     found: list[bool] = []
     for node in nodes:
         given = [found[at] for at, _ in node.inputs if nodes[at].role != "constant"]
@@ -66,7 +66,7 @@ class _Grouping:
                 self._users[giver].append(at)
 
     def keys(self) -> list[str]:
-        """Each rule leaves alone what an earlier one has decided."""
+        """Applies the rules in order. Each leaves alone what an earlier one has decided."""
         nodes = list(enumerate(self._nodes))
         for at, node in nodes:
             self._decide(at, node.task if node.is_fixed else HOME if node.role == "home" else None)
@@ -99,7 +99,7 @@ class _Grouping:
             self._decide(at, self._own(node) or beside_forward or self._of_inputs(node))
 
     def _keys_of_scopes(self) -> dict[str, str]:
-        """Of those whose forward ops are all together."""
+        """The key of each scope whose forward ops all have the same key."""
         found: dict[str, set[str]] = {}
         for at, node in enumerate(self._nodes):
             if node.path and node.role == "forward" and not self._is_late[at] and (key := self._key(at)):
@@ -118,7 +118,7 @@ class _Grouping:
         return self._names.best(node.path) or (node.task if self._keeps_devices else None)
 
     def _of_inputs(self, node: Node, weights_only: bool = False) -> str | None:
-        """It is cheaper to go to the weights than to fetch them, and else to the largest and latest input."""
+        """The key of the node's weights, which are costly to fetch, or else of its largest, latest input."""
         best, found = (False, -1, -1), None
         for at, output in node.inputs:
             key, size = self._key(at), self._nodes[at].sizes[output]

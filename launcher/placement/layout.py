@@ -9,7 +9,7 @@ from launcher.records.placement import HOME, REST, Edge, Group, Layout, Node, Pl
 
 
 def of(step: str, nodes: Sequence[Node], placement: Placement, is_exact: bool) -> Layout:
-    """The nodes have their tasks. Groups come in the order of the forward pass."""
+    """The layout of nodes that have their tasks. Groups come in the order of the forward pass."""
     keys = grouping.keys(grouping.unplaced(nodes), Names(placement.tasks), False)
     leaders = grouping.leaders(nodes)
     is_late, is_weight = grouping.after_gradients(nodes), grouping.from_weights(nodes)

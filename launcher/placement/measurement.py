@@ -41,7 +41,7 @@ class Measurement:
         self.result = next((each for each in events if isinstance(each, Measured)), None)
 
     def timing(self, step: str) -> Timing | None:
-        """Of the later calls, since the first few still grow caches and pools."""
+        """The timing of a step's later calls, since the first few still grow caches and pools."""
         calls, gaps = list[float](), list[int]()
         for batch in (each for each in self._events if isinstance(each, Steps)):
             for own in (each for each in batch.calls if each.name == step):
@@ -55,7 +55,7 @@ class Measurement:
         return Timing(calls[len(calls) // 5 :], statistics.median(gaps or [0]), peaks) if calls else None
 
     def traced_calls(self, step: str) -> list[tuple[int, int, list[Op]]]:
-        """Each one's start, end and ops."""
+        """The start, the end and the ops of each traced call of a step."""
         ledger = Ledger.of(self._events)
         samples = ledger.recordings.samples([task.planned for task in ledger.tasks.values()], set(), set())
         whole = [each for each in samples if each.step == step and not each.truncated]
@@ -71,7 +71,7 @@ class Measurement:
 
 
 def cluster(spec: Spec, planned: Sequence[plan.Task], hosts: Mapping[str, Hello], probe: Probe) -> Cluster:
-    """`planned` ends with the coordinator."""
+    """The cluster for the simulator. `planned` ends with the coordinator."""
     alike: dict[tuple[str, int | None], list[float]] = defaultdict(list)
     for task in planned[:-1]:  # Tasks that are alike differ only by noise.
         alike[task.machine, spec.cluster[task.job].threads].append(probe.speeds[task.name])
@@ -95,7 +95,7 @@ def cluster(spec: Spec, planned: Sequence[plan.Task], hosts: Mapping[str, Hello]
 def _cores(
     spec: Spec, planned: Sequence[plan.Task], hosts: Mapping[str, Hello]
 ) -> Iterable[tuple[object, int]]:
-    """Unless they are pinned, the tasks of a host all draw on all its cores."""
+    """Each task's pool of cores and its lanes. Unless they are pinned, a host's tasks share one pool."""
     for task in planned[:-1]:
         if not (host := hosts.get(task.machine)) or task.run == "attached":
             yield task.machine, 1

@@ -40,7 +40,7 @@ class Planner:
     def __init__(
         self, nodes: Sequence[Node], op_us: Sequence[float], cluster: Cluster, tasks: Sequence[str]
     ) -> None:
-        """Each node has the task that it was measured on."""
+        """`nodes` have the tasks that they were measured on."""
         self._nodes, self._op_us, self.cluster, self._tasks = nodes, list(op_us), cluster, [*tasks, HOME]
         self._loose = grouping.unplaced(nodes)
         self._memory = costs.memory(nodes)
@@ -77,14 +77,14 @@ class Planner:
         return self._fixed_us / candidate.step_us
 
     def best_gain(self, cluster: Cluster) -> float:
-        """Over one task, were the cluster like this one."""
+        """The best predicted speed-up over one task, on a cluster like this one."""
         grouped = self._group(self._coarsest())
         found = search.search(grouped.load, cluster, search.EFFORT / 8)
         alone = search.judge(grouped.load, cluster, (*[0] * len(grouped.names), cluster.servers))
         return alone.step_us / (min(each.step_us for each in found) or 1)
 
     def candidates(self, most: int) -> list[Candidate]:
-        """The best first. There is one that uses several tasks if any does, however slow it seems."""
+        """The placements to try, the best first. One uses several tasks if any does, however slow."""
         grouped = chosen = self._group(self._coarsest())
         found = search.search(grouped.load, self.cluster)
         for _ in range(_ROUNDS):
@@ -106,7 +106,7 @@ class Planner:
         return [self._shortened(chosen, each.assignment) for each in kept.values()]
 
     def _partition(self, grouped: _Grouped, found: search.Found) -> frozenset[frozenset[int]]:
-        """Placements that differ only in the tasks' names, or in trifles, are not worth a run each."""
+        """A placement's partition of its heavy units. Those with the same one are not worth a run each."""
         work = grouped.load.work_by_unit
         least = 0.03 * sum(work)
         weighty = [unit for unit, size in enumerate(work[:-1]) if size > least] or [0]
@@ -116,7 +116,7 @@ class Planner:
         )
 
     def _coarsest(self) -> list[Scope]:
-        """The scope of a whole model says nothing."""
+        """The outermost scopes to place. One that holds the whole model is replaced by its parts."""
         tree, scopes = self._tree, self._tree.parts(self._tree.root)
         while whole := next((each for each in scopes if self._is_whole(each) and tree.parts(each)), None):
             scopes = [part for each in scopes for part in (tree.parts(each) if each is whole else [each])]
@@ -154,7 +154,7 @@ class Planner:
         return _Grouped(scopes, names, simulator.workload(self._nodes, self._op_us, units, memory))
 
     def _shortened(self, grouped: _Grouped, assignment: Sequence[int]) -> Candidate:
-        """A scope whose parts all went to one task is named as a whole again."""
+        """The candidate with the fewest names: a scope whose parts share a task is named as a whole."""
         by_name = dict(zip(grouped.names, assignment, strict=False))
         tasks = {scope: by_name.get(self._tree.name(scope), by_name[REST]) for scope in grouped.scopes}
 

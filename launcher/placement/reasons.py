@@ -13,7 +13,7 @@ _WORTHWHILE = 1.2
 def for_no_gain(
     planner: Planner, candidates: list[Candidate], whole: Candidate, original: Timing, alone: Timing | None
 ) -> str:
-    """The simulator tells which hindrance matters, by leaving each out in turn."""
+    """The reason, in words. The simulator finds the bottleneck by removing each one in turn."""
     cluster, split = planner.cluster, [each.step_us for each in candidates if each.is_split]
     free = replace(cluster, wires=[[Wire(0, 0, 0, 0) for _ in row] for row in cluster.wires])
     apart = replace(free, pools=list(range(len(cluster.pools))), lanes=[1] * len(cluster.pools))

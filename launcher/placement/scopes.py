@@ -44,7 +44,7 @@ class Tree:
                     scope.cost += costs[at]
 
     def parts(self, scope: Scope) -> list[Scope]:
-        """What it can be split into. A layer's kernel and bias are not worth parting."""
+        """The scopes that a scope can be split into. A layer's kernel and bias stay together."""
         inner = list(scope.inner.values())
         found = [each for each in inner if each.weights or _is_own(each, self.root.cost)]
         largest = max((each.weights for each in found), default=0)
@@ -54,7 +54,7 @@ class Tree:
         return found
 
     def name(self, scope: Scope) -> str:
-        """As few parts of its path as tell it from the others."""
+        """The shortest ending of a scope's path that tells it from the other scopes."""
         rivals = [path for path in self._paths[scope.path[-1]] if path != scope.path]
         for length in range(1 + (scope.is_variable and len(scope.path) > 1), len(scope.path)):
             if all(path[-length:] != scope.path[-length:] for path in rivals):
@@ -72,7 +72,7 @@ class Tree:
 
 
 def _is_own(scope: Scope, total: float) -> bool:
-    """TensorFlow's helpers make scopes too, often with capitals."""
+    """Whether a scope is costly and the user's own. TensorFlow's helpers make some, often capitalised."""
     name = scope.path[-1]
     is_helper = (
         not name[:1].islower() or name.rstrip("_0123456789") in ("while", "cond") or name.endswith("_grad")

@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
 
 def search(load: Workload, cluster: Cluster, effort: float = EFFORT) -> list[Found]:
-    """All that were tried, the best first."""
+    """All the assignments that were tried, the best first."""
     return _Search(load, cluster, effort).run()
 
 
@@ -83,7 +83,7 @@ class _Search:
             yield self._in_order(self._load.memory, fastest)
 
     def _in_order(self, weights: list[float], tasks: list[int]) -> list[int]:
-        """Neighbours stay together, in stretches of equal weight."""
+        """Cuts the units, in order, into one stretch of equal weight for each task."""
         found, before, total = [], 0.0, sum(weights[:-1]) or 1
         for weight in weights[:-1]:
             found.append(tasks[min(len(tasks) - 1, int((before + weight / 2) / total * len(tasks)))])
@@ -91,7 +91,7 @@ class _Search:
         return found
 
     def _balanced(self, tasks: list[int]) -> list[int]:
-        """The heaviest first, each to where it fits and would end soonest."""
+        """Assigns greedily, the heaviest unit first, each to the task where it fits and ends soonest."""
         cluster, chosen = self._cluster, dict[int, int]()
         busy, held = [0.0] * cluster.servers, [0.0] * cluster.servers
         for unit in sorted(range(self._count), key=lambda unit: -self._work[unit]):
@@ -124,7 +124,7 @@ class _Search:
                 return
 
     def _changes(self, found: Found) -> Iterator[list[int]]:
-        """Moves and then swaps, first those that relieve the busiest task."""
+        """An assignment's neighbours: moves and then swaps, first those that relieve the busiest task."""
         tasks, busy = list(found.assignment[:-1]), [0.0] * self._cluster.servers
         weights = self._load.memory if found.overflow else self._work
         for unit, task in enumerate(tasks):

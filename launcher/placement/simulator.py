@@ -12,7 +12,7 @@ Assignment = Sequence[int]  # a task for each unit
 
 
 class Wire(NamedTuple):
-    """From one task to another, in microseconds."""
+    """The costs of sending from one task to another, in microseconds."""
 
     latency: float
     per_byte: float  # in which nothing else crosses
@@ -22,7 +22,7 @@ class Wire(NamedTuple):
 
 @dataclass
 class Cluster:
-    """Tasks by their places. The last is the coordinator, which has the last unit and no other."""
+    """The tasks, by index. The last is the coordinator, which has the last unit and no other."""
 
     speeds: list[float]
     pools: list[int]  # Tasks that share their cores have the same pool.
@@ -67,7 +67,7 @@ class Forecast(NamedTuple):
 def workload(
     nodes: Sequence[Node], costs: Sequence[float], units: Sequence[int], memory: list[float]
 ) -> Workload:
-    """A piece ends where a result leaves its unit, so that the other unit can start on it."""
+    """Merges ops into pieces. One ends where a result leaves its unit, so that the other unit can start."""
     given = [
         [
             (at, output)
@@ -115,7 +115,7 @@ def _is_sent(node: Node) -> bool:
 
 
 class _Pool:
-    """Its cores serve all pieces that are ready alike, as threads that take turns do."""
+    """Cores under processor sharing: all pieces that are ready advance at the same rate."""
 
     __slots__ = ("lanes", "running", "served", "stamp", "when")
 

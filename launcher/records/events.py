@@ -46,7 +46,7 @@ class Failure(Struct):
 
 
 class RunBegan(Event):
-    """Each `--resume` adds one."""
+    """The launcher has started. Each `--resume` adds another of these."""
 
     format: int
     version: str
@@ -59,7 +59,7 @@ class RunBegan(Event):
     spec: str = ""  # as YAML, with `--set` applied and its secrets left out
     spec_path: str = ""
     overridden: list[str] = []  # the keys of `--set`
-    batch_job: str = ""  # that the launcher ran in
+    batch_job: str = ""  # the id of the Slurm job that the launcher ran in
     placement: str = ""  # as YAML
     fingerprints: dict[str, str] = {}  # of what was redacted, by the spec's key or the argument's place
 
@@ -99,7 +99,7 @@ class Replaced(Event):
 
 
 class Returned(Event):
-    """Its replacement is ready."""
+    """A lost task's replacement is ready."""
 
 
 class PhaseEnded(Event):
@@ -144,7 +144,7 @@ class CallState(enum.IntEnum):
 
 
 class Gap(Struct, array_like=True, omit_defaults=True, gc=False):
-    """From the end of a call to the next step's start, in microseconds. Set-up has none."""
+    """From a call's end to the next step's start, in microseconds. Calls before the loop have none."""
 
     python: int
     input: int
@@ -157,7 +157,7 @@ class LeadTime(Struct, array_like=True, frozen=True):
     calls: int = 0
     graph: int = 0  # running its own share
     sums: int = 0  # of that, with a sum under way
-    plumbing: int = 0  # outside it: handing out rows, watching variables, and waiting for its own rows
+    plumbing: int = 0  # outside the graph: sending rows, watching variables, and waiting for input
 
     def __add__(self, other: "LeadTime") -> "LeadTime":
         return LeadTime(*map(operator.add, structs.astuple(self), structs.astuple(other)))
@@ -169,7 +169,7 @@ class Calls(Struct, omit_defaults=True):
     micros: list[int]
     items: float = 0
     grew: int = 0  # calls that found the graph larger than at the call before
-    # These two go with `micros`, unless they would be all zeros.
+    # These two run parallel to `micros`, and are empty if they would be all zeros.
     states: list[CallState] = []
     inputs: list[int] = []  # spent in `next()` on a tf.data iterator during the call
     gaps: list[Gap] = []
@@ -213,7 +213,7 @@ class Graph(Event):
 
 
 class Op(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Times here and below are microseconds since 1970, on the clock of the task that ran the op."""
+    """One run of an op. Times here and below are microseconds since 1970, on its task's clock."""
 
     task: str
     name: str
@@ -224,7 +224,7 @@ class Op(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Transfer(Struct, array_like=True, gc=False):
-    """Timed on the destination's clock. In a profile, each end of a transfer is a record of its own."""
+    """A tensor sent between tasks, on the receiver's clock. A profile has a record for each end."""
 
     source: str
     destination: str
@@ -336,7 +336,7 @@ class Placed(Event):
 
 
 class Measured(Event):
-    """A trial of `launch place` has seen enough of this step. No kept run has one."""
+    """A trial of `launch place` has measured this step. It occurs only in their scratch runs."""
 
     step: str
     nodes: list[Node] = []

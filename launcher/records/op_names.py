@@ -11,7 +11,7 @@ SUM_EVENT = "SumOfWorkers"  # in a profile, with the size of a sum
 MOVED_MAP = "MovedMap/"  # the scope of an input pipeline's ops that the workers run
 MOVED_MAP_TYPE = "MovedMap"  # A profile has one op of this type for each stretch of them.
 _GRADIENT = re.compile(r"(?:^|.*/)(?:gradients(?:_\d+)?|gradient_tape)/")
-# What TensorFlow puts before the ops of a function, a loop or a branch when it lays them into their caller.
+# The prefix that TensorFlow gives the ops of a function, a loop or a branch when it inlines them.
 _INLINED = re.compile(
     r"(?:^|.*/)(?:(?:body|cond|then|else|branch\d+)/_\d+|(?:Stateful)?PartitionedCall(?:_\d+)?)/"
 )
@@ -37,7 +37,7 @@ def as_built(name: str) -> str:
 
 @functools.lru_cache(maxsize=100_000)
 def scopes(name: str) -> tuple[str, ...]:
-    """Those that a user may have chosen, the outermost first. Ops' own scopes have capitals."""
+    """The name scopes that a user may have chosen, outermost first. Ops' own scopes have capitals."""
     for form in (name, as_built(name)):
         found = []
         for part in forward_name(form).split("/")[:-1]:

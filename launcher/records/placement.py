@@ -4,12 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-REST = "*"  # the name of all that has no other
+REST = "*"  # the name that matches whatever no other name does
 HOME = "coordinator"
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
-    """With no `tasks`, the script runs as it is."""
+    """Which task each named part of a model runs on. With no `tasks`, the script runs as it is."""
 
     tasks: dict[str, str] = {}  # by name
     chunks: dict[str, int] = {}  # by the name of a recurrent stack
@@ -19,12 +19,12 @@ class Trial(Struct, omit_defaults=True):
     """A start of the script that ends after a few steps."""
 
     number: int
-    spread: dict[str, float] = {}  # Variables are dealt out over these tasks, in these proportions.
+    spread: dict[str, float] = {}  # Variables are spread over these tasks, in these proportions.
     step: str = ""  # the one that was measured
 
     @property
     def measures(self) -> bool:
-        """Its first steps op by op, and then the cluster."""
+        """Whether this trial traces its first steps op by op, and then probes the cluster."""
         return not self.step
 
 
@@ -33,7 +33,7 @@ Role = Literal["forward", "gradient", "variable", "home", "constant"]
 
 
 class Node(Struct, array_like=True):
-    """An op. Other nodes are given by their places in the list, where inputs come first."""
+    """An op. It refers to other nodes by their indices in a list that is in topological order."""
 
     name: str
     type: str
@@ -42,7 +42,7 @@ class Node(Struct, array_like=True):
     inputs: list[tuple[int, int]] = []  # a node, and which of its outputs
     sizes: list[int] = []  # of its outputs; of a variable, its value
     after: list[int] = []
-    beside: list[int] = []  # those that must be on its device
+    beside: list[int] = []  # the nodes that are colocated with it
     task: str = ""  # if it has one
     is_fixed: bool = False  # It cannot move any more.
 
@@ -70,7 +70,7 @@ class Group(Struct):
 
 
 class Edge(Struct):
-    """Between two groups, given by their places in the list."""
+    """The traffic between two groups, which are given by their indices."""
 
     source: int
     destination: int
@@ -81,4 +81,4 @@ class Layout(Struct):
     step: str
     groups: list[Group]
     edges: list[Edge]
-    is_exact: bool  # or some sizes were worked out from the batch's rows
+    is_exact: bool  # If not, some sizes were estimated from the batch's rows.

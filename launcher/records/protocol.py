@@ -17,7 +17,7 @@ LinkFault = Literal["unknown name", "loopback", "no answer", "refused", "no rout
 # How schedulers ask for a checkpoint. They go to the scripts, and the run goes on.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 NOT_LEAD = "LAUNCH_NOT_LEAD"  # A variable, so that the processes that a script starts know too.
-LEAD_FIRST = "lead first "  # what the keys of the Posts of `launcher.lead_first()` begin with
+LEAD_FIRST = "lead first "  # the prefix of the store's keys for `launcher.lead_first()`
 
 
 class Process(Struct):
@@ -28,11 +28,11 @@ class Process(Struct):
     args: list[str] | None  # None for a server
     env: dict[str, str]  # set before TensorFlow is imported; processes that agree on it share the import
     own_env: dict[str, str]
-    cpus: list[int] = []  # to pin it to
+    cpus: list[int] = []  # those to pin the process to
     port: int | None = None
     incarnation: int = 0  # tells this process from earlier ones of the same task
     runs_steps: bool = False  # With no `args`: it is no TensorFlow server, and computes the lead's steps.
-    gpus: int = 0  # that its TensorFlow must see
+    gpus: int = 0  # how many its TensorFlow must see
 
 
 class Member(Struct, frozen=True, array_like=True):
@@ -46,7 +46,7 @@ class Roster(Struct, frozen=True):
     """The workers that can share the lead's steps. The supervisor posts one after each loss and return."""
 
     members: list[Member]  # the lead first
-    is_enough: bool  # Or the lead waits for the next.
+    is_enough: bool  # If not, the lead waits for the next roster.
     has_restarts_left: bool  # whether another loss would be mended
 
     @staticmethod
@@ -69,7 +69,7 @@ class Thread(Struct):
 
 
 class Connection(NamedTuple):
-    """As the end that was called sees it."""
+    """A TCP connection, as its server sees it."""
 
     source: str
     source_port: int
@@ -80,7 +80,7 @@ class Connection(NamedTuple):
 class Guard(Struct):
     attached: list[str] = []  # servers that are not ours, which may call the scripts back
     password: str = ""  # where address translation hides who calls
-    host_program_fd: int | None = None  # inherited; on it comes a port that `launcher.connect()` has opened
+    host_program_fd: int | None = None  # inherited; it brings the ports that `launcher.connect()` opens
 
 
 # From the supervisor to an agent.
@@ -103,7 +103,7 @@ class Reserve(Message):
     ports: dict[str, int | None]
     run_id: str
     proofs: dict[str, list[Proof]]  # by what the folders are for
-    is_lasting: bool = True  # Or what stays on the host is lost.
+    is_lasting: bool = True  # If not, files that stay on the host are lost with it.
     guard: Guard | None = None
     stage: str = ""  # where the run has left files on this host before
     variables: list[str] = []  # names that the host should have
@@ -119,7 +119,7 @@ class Spawn(Message):
     freeze_timeout: float
     closed: bool  # lock every listener to this machine
     staged: bool = False
-    may_recur: bool = False  # so a fork parent is worth keeping
+    may_recur: bool = False  # The tasks may start again, so a fork parent is worth keeping.
     outlast_sigterm: bool = False  # for servers, where the scheduler signals every process at once
     terminals: dict[Stream, tuple[int, int]] = {}  # the lead's streams that are terminals: columns, lines
     stdin_fd: int | None = None  # inherited by a local agent; others get Input
@@ -166,7 +166,7 @@ class Inspect(Message):
 
 
 class Knock(Message):
-    """Whether anything listens at an address on the agent's own host. It answers in kind."""
+    """Asks whether anything listens at an address on the agent's host. The answer is a Knock too."""
 
     address: str
     answers: bool = False
@@ -188,11 +188,11 @@ class CloseStdout(Message):
 
 
 class Clear(Message):
-    """End every process of the attempt. The agent answers in kind, and then says no more of them."""
+    """Ends every process of the attempt. The agent answers with Clear, and then reports no more of them."""
 
 
 class Finish(Message):
-    """End the run. The agent sends the job's files, and then answers in kind."""
+    """Ends the run. The agent sends the job's files, and then answers with Finish."""
 
     problem: str = ""  # why the files stay on the host
 
@@ -204,7 +204,7 @@ class Entry(Struct, array_like=True):
     """A file, a symbolic link or an empty folder."""
 
     name: bytes
-    key: str = ""  # Only a file has one. It stands for the file's path, a dash, and its version.
+    key: str = ""  # Only for files: a hash of the path, a dash, and a hash of the version.
     size: int = 0
     modified_ns: int = 0
     executable: bool = False
@@ -215,28 +215,28 @@ class Entry(Struct, array_like=True):
 
 
 class Piece(Struct, array_like=True):
-    entry: int  # its place in the last Offer
+    entry: int  # its index in the last Offer
     offset: int
     data: bytes
     is_last: bool
 
 
 class Transfer(Message):
-    number: int  # All its messages have this.
+    number: int  # the transfer's id, which all its messages carry
     files: int
     size: int
 
 
 class Offer(Message):
     number: int
-    index: int  # It counts the sender's messages, so that a lost one shows.
+    index: int  # a sequence number, so that a lost message is noticed
     entries: list[Entry]
 
 
 class Wanted(Message):
     number: int
     index: int
-    offsets: list[int | None]  # for each entry, from where on its data is needed
+    offsets: list[int | None]  # for each entry, the offset from which its data is needed
 
 
 class Pieces(Message):
@@ -269,25 +269,25 @@ class Survey(Message):
     """The agent answers with Surveyed, and listens on these ports until its tasks start."""
 
     ports: list[int]
-    token: str  # that its callers must know
+    token: str  # what a caller must send first
 
 
 class Surveyed(Message):
     versions: dict[str, str | None]
     memory: int
-    free_disk: int  # where its stages go
+    free_disk: int  # on the disk that holds its stages
     addresses: list[str]
-    free_ports: tuple[int, int]  # the first and the last that its kernel may pick
+    free_ports: tuple[int, int]  # its kernel's range of ephemeral ports
 
 
 class Dial(Message):
     """Test the link to another host. The agent answers with Dialled."""
 
     peer: str
-    name: str  # under which tasks would dial it
+    name: str  # the host name that tasks would connect to
     ports: list[int]
     token: str
-    measures: bool  # its bandwidth too
+    measures: bool  # whether to measure the bandwidth too
     is_self: bool
 
 
@@ -297,7 +297,7 @@ class Dialled(Message):
     source: str = ""  # the caller's own address on that route
     port: int = 0  # the last that was tried
     fault: LinkFault | None = None
-    latency_s: float | None = None  # there and back
+    latency_s: float | None = None  # of a round trip
     bytes_per_s: float | None = None
 
 
@@ -317,7 +317,7 @@ class AttachedServer(Struct):
 
 
 class AllReduce(Message):
-    """To a task, which answers in kind."""
+    """Has a task take part in a test all-reduce. The answer is an AllReduce too."""
 
     attached: dict[str, str] = {}  # Sum on these servers instead: each task's address.
     seconds: float = 0
@@ -329,7 +329,7 @@ class AllReduce(Message):
 
 
 class Identify(Message):
-    """Whose connection is this? The supervisor fills in whom to ask."""
+    """Asks which user owns a connection's client end. The supervisor fills in whom to ask."""
 
     connection: Connection
     number: int
@@ -353,7 +353,7 @@ class Go(Message):
 
 
 class Abandon(Message):
-    """SIGTERM has been sent after a fault. A script with no handler of its own may as well die now."""
+    """SIGTERM has been sent after a fault. A script with no handler for it is to end at once."""
 
 
 class Window(Message):
@@ -364,7 +364,7 @@ class Window(Message):
 
 
 class WindowReady(Message):
-    """From a task: it has done as told. To the lead: all have."""
+    """From a task: it has opened or closed the window. To the lead: all tasks have."""
 
     number: int
     open: bool
@@ -388,7 +388,7 @@ class SaveSnapshot(Message):
 
 
 class LoadSnapshot(Message):
-    """From the lead. The answer has the data, which is empty at the end."""
+    """From the lead: asks for a piece of a snapshot. The answer has the data, or none at the end."""
 
     number: int
     offset: int
@@ -417,7 +417,7 @@ class Hello(Message):
 
 class Addresses(Message):
     own: list[str] = []
-    translated: list[str] = []  # that its names stand for, and none of its interfaces has
+    translated: list[str] = []  # that its names resolve to, and that none of its interfaces has
 
 
 class Pong(Message):
@@ -445,7 +445,7 @@ class OwnConfig(Message):
 
 
 class KnowsCluster(Message):
-    """A script that runs once has looked at the cluster, and waits. It goes on if it gets this back."""
+    """A script that runs once has looked at the cluster, and blocks until it gets this message back."""
 
     reason: str
 

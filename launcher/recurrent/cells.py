@@ -36,7 +36,7 @@ class Cell(Protocol):
         """The gradients of the state before and of `projected`."""
 
     def recurrent_gradients(self, h: Tensor, saved: Tensor, d_projected: Tensor) -> Tensors:
-        """Those of `recurrent`, from a row for each step and sequence."""
+        """The gradients of `recurrent`, from a row for each step and sequence."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Gated:
         return gate * (1 - gate)
 
     def _blend_gradients(self, dh: Tensor, h: Tensor, z: Tensor, n: Tensor) -> Tensors:
-        """Of a GRU's z h + (1 - z) n, before z's sigmoid and n's tanh."""
+        """The gradients of a GRU's z h + (1 - z) n, before z's sigmoid and n's tanh."""
         return dh * (h - n) * self._slope(z), dh * (1 - z) * (1 - n * n)
 
 
@@ -163,6 +163,6 @@ def of(kind: str, reset_after: bool, hard_slope: float | None = None) -> Cell:
 
 
 def _gru_columns(h: Tensor) -> tuple[slice, slice]:
-    """Those of z and r, and those of n."""
+    """The columns of z and r, and the columns of n."""
     edge = 2 * h.shape[1]
     return slice(edge), slice(edge, None)

@@ -39,7 +39,7 @@ def default_count(steps: int | None, batch: int | None, units: int) -> int:
 
 
 class Chunking:
-    """A compiled loop cannot be empty, so an unknown length is padded until every chunk has a step."""
+    """Splits and joins sequences. An unknown length is padded, since a compiled loop cannot be empty."""
 
     def __init__(self, steps: int | Tensor, count: int) -> None:
         self._steps = steps

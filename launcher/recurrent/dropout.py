@@ -14,7 +14,7 @@ def checked_rate(rate: float) -> float:
 
 
 def kept(shape: Any, rate: float, training: Any, dtype: Any, seed: int | None, place: int) -> Tensor:
-    """Factors with a mean of 1, or None if they are known to be all 1. Each `place` draws its own."""
+    """A dropout mask with a mean of 1, or None if it would be all ones. Each `place` has its own seed."""
     if not rate or not (tf.is_tensor(training) or training):
         return None
     seed = None if seed is None else seed + place

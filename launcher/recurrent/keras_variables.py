@@ -17,7 +17,7 @@ class _Placed(keras.Variable):  # type: ignore[misc]
 
 @hooks.around(_Placed, table.DEFERRED_INITIALIZE.attribute)
 def _initialize_at_home(original: Function, variable: _Placed) -> None:
-    """A layer that is built while shapes are inferred gets its values later."""
+    """Initialises on the variable's device. A layer built during shape inference gets its values late."""
     with tf.init_scope(), on(variable.home):
         original(variable)
 
@@ -37,7 +37,7 @@ def _keep_updates_at_home() -> None:
 
 
 def _install_hooks() -> None:
-    """Keras would make an optimiser's state, and compute each update, in the script's own process."""
+    """Moves an optimiser's state and updates from the script's process to each variable's device."""
 
     @hooks.around(keras.optimizers.Optimizer, "add_variable_from_reference")
     def add_at_home(add: Function, optimizer: Any, reference_variable: Any, *rest: Any, **more: Any) -> Any:

@@ -27,7 +27,7 @@ def run(
     state: Tensors,
     has_layer_below: bool,
 ) -> tuple[Tensors, Tensors]:
-    """`weights` are the kernel, the bias and the recurrent ones. Returns output chunks and last state."""
+    """Returns the output chunks and the last state. `weights` are kernel, bias and recurrent weights."""
     # Apart, a later chunk's inputs can be projected on a spare core while this chunk's loop runs.
     forward = scans.forward if len(xs) > 1 else scans.forward_as_one_op
     order = sorted(range(len(xs)), reverse=scans.reverse)
@@ -52,7 +52,7 @@ def run(
         return output, last
 
     def stand_ins(*_weights: Tensor) -> tuple[Tensors, Callable[..., Any]]:
-        """For each chunk's projected inputs. They hold nothing, but their gradients are the real ones."""
+        """Empty stand-ins for each chunk's projected inputs, whose gradients are the real ones."""
 
         def gradient(*upstream: Tensor) -> list[Tensor]:
             with beside(matrix.transposed), tf.name_scope("backward"):

@@ -18,7 +18,7 @@ Device = str | None
 
 
 def on(device: Device) -> Any:
-    """With no device, the caller's choice stands; tf.device(None) would clear it."""
+    """A device scope. With no device, the caller's scope stands, which tf.device(None) would clear."""
     if not device:
         return contextlib.nullcontext()
     exporting.leave_out(device)
@@ -32,7 +32,7 @@ def dealt_out(devices: Device | Sequence[Device], count: int) -> list[Device]:
 
 @contextlib.contextmanager
 def beside(tensor: Tensor) -> Iterator[None]:
-    """For a gradient. Colocation is set aside: under each one, a function is traced and compiled anew."""
+    """A scope on the tensor's device, with no colocation: under each one a function is compiled anew."""
     with tf.compat.v1.get_default_graph().colocate_with(None, ignore_existing=True), on(tensor.device):
         yield
 
@@ -71,12 +71,12 @@ def fan_out(tensor: Tensor, count: int) -> list[Tensor]:
 
 
 def unwatched(tensors: Any) -> Any:
-    """For compiled code with a gradient of its own, which a tape would otherwise differentiate as well."""
+    """Stops gradients, for compiled code with a custom gradient, which a tape would also record."""
     return tf.nest.map_structure(lambda each: None if each is None else tf.stop_gradient(each), tensors)
 
 
 def compiled(function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
-    """By XLA. Eager code can run it on another task only from within a plain tf.function."""
+    """Compiles with XLA. Eager code can run that on another task only from within a plain tf.function."""
     inner = tf.function(function, signature, autograph=False, jit_compile=True)
     outer = tf.function(lambda *arguments: inner(*arguments), signature, autograph=False)
     return lambda *arguments: (outer if tf.executing_eagerly() else inner)(*arguments)

@@ -23,7 +23,7 @@ def for_each_step(x: Tensor, matrix: Tensor, transpose_b: bool = False) -> Tenso
 
 
 def weight_gradient(rows: Tensor, d_rows: Tensor) -> Tensor:
-    """That of W in `rows @ W`."""
+    """The gradient of W in `rows @ W`."""
     if not _is_for_xla(rows.shape[1] * d_rows.shape[1]):
         return tf.matmul(rows, d_rows, transpose_a=True)
     return _by_xla(tf.transpose(rows), d_rows)  # XLA is slow when it transposes the first factor itself.
@@ -51,12 +51,12 @@ class LoopMatrix(NamedTuple):
         return d_rows @ self.transposed[columns]
 
     def _goes_first(self, rows: Tensor) -> bool:
-        """With few rows, XLA is up to twice as fast when the large factor is the first."""
+        """Whether the matrix should be the first factor. With few rows, XLA is then up to twice as fast."""
         return bool(self.values.shape.num_elements() >= _LARGE and (rows.shape[0] or 0) <= _FEW_ROWS)
 
 
 def _is_for_xla(weights: int) -> bool:
-    """XLA's kernel is a tenth slower than oneDNN's, and up to twice as fast as TensorFlow's other one."""
+    """Whether to use XLA's matmul: a tenth slower than oneDNN's, up to twice as fast as the default."""
     return weights >= _LARGE and not _has_onednn()
 
 
@@ -68,7 +68,7 @@ def _by_xla(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
 
 @functools.cache
 def _matmul(dtype: Any, transpose_b: bool) -> Any:
-    """One trace for all shapes, or TensorFlow would warn the user of retracing."""
+    """A compiled matmul with one trace for all shapes, or TensorFlow would warn of retracing."""
     signature = [tf.TensorSpec([None, None], dtype)] * 2
     return compiled(lambda a, b: tf.matmul(a, b, transpose_b=transpose_b), signature)
 

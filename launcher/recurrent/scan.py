@@ -12,7 +12,7 @@ from launcher.recurrent.products import LoopMatrix, for_each_step, weight_gradie
 
 
 class Scans:
-    """Where the mask is false, the state stays. The output is zero there, or with `holds` the state's h."""
+    """A cell's compiled loops. A masked step keeps the state, and outputs zero, or with `holds` its h."""
 
     def __init__(self, cell: Cell, reverse: bool, holds: bool) -> None:
         self._cell, self.reverse, self._holds = cell, reverse, holds
@@ -66,12 +66,12 @@ class Scans:
 
 @functools.cache
 def scans(cell: Cell, reverse: bool, holds: bool) -> Scans:
-    """Shared, so that layers and chunks of one shape are compiled once."""
+    """A cell's loops, cached so that layers and chunks of one shape are compiled once."""
     return Scans(cell, reverse, holds)
 
 
 def input_gradient(d_projected: Tensor, kernel: Tensor) -> Tensor:
-    """Apart from `backward`, so that it is not computed where nothing needs it."""
+    """The inputs' gradient. It is apart from `backward`, so it is computed only where it is needed."""
     return for_each_step(d_projected, kernel, transpose_b=True)
 
 

@@ -13,7 +13,7 @@ Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 def beam(
     step: Step, hidden: Tensor, width: int, start: int, end: int, max_length: Any
 ) -> tuple[Tensor, Tensor]:
-    """`hidden` has `width` rows for each sequence. The loop stops when every beam has written `end`."""
+    """Beam search, until every beam has written `end`. `hidden` has `width` rows for each sequence."""
     batch, never = tf.shape(hidden)[0] // width, tf.constant(float("-inf"), hidden.dtype)
 
     def extend(written: Tensor, scores: Tensor, ended: Tensor, hidden: Tensor) -> list[Tensor]:

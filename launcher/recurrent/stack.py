@@ -17,7 +17,7 @@ from launcher.weights.layout import Cell, Kind, Recurrent
 
 
 class _Direction(tf.Module):  # type: ignore[misc]
-    """Checkpoints name its variables by their places in `weights`."""
+    """One direction of one layer. Checkpoints name its variables by their positions in `weights`."""
 
     def __init__(
         self, cell: cells.Cell, device: Device, values: dict[str, Any], name: str, trainable: bool
@@ -110,7 +110,7 @@ class _Stack(tf.Module):  # type: ignore[misc]
 
     def _new_values(self, uniform: Uniform, inputs: int, units: int) -> dict[str, Any]:
         width = units * (4 if self.kind == "lstm" else 3)
-        # An LSTM begins by remembering: its forget gate's bias is 1.
+        # An LSTM's forget gate starts with a bias of 1.
         forget = np.arange(width) // units == 1 if self.kind == "lstm" else np.zeros(width)
         return {
             "kernel": uniform([inputs, width], (6 / (inputs + units)) ** 0.5),

@@ -13,7 +13,7 @@ _is_recording = table.IS_RECORDING.get()
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def refuse_if_unseen(module: Any) -> None:
-    """Only while gradients are being taken, since inference is right as it is."""
+    """Raises if a calling Keras layer would not train the module. Inference is right, and passes."""
     if not ((keras := sys.modules.get("keras")) and _is_recording()):
         return
     layer_class = keras.layers.Layer

@@ -20,7 +20,7 @@ from launcher.timing.summary import summarise
 def publish(folder: RunFolder, ledger: Ledger, warn: Callable[[str], None], is_live: bool = False) -> Report:
     report, steps = summarise(ledger, is_live)
     try:
-        if not is_live:  # Or these are its launcher's to write.
+        if not is_live:  # A live run's pages are written by its launcher.
             _write_pages(folder, ledger, report, steps)
         folder.write("trace.json", perfetto.render(report, steps, round(ledger.began * 1e6)))
     except OSError as error:
@@ -31,7 +31,7 @@ def publish(folder: RunFolder, ledger: Ledger, warn: Callable[[str], None], is_l
 
 
 def publish_live(folder: RunFolder, ledger: Ledger, refresh_s: float) -> None:
-    """Without trace.json, which may be large."""
+    """Writes a running job's report, without trace.json, which may be large."""
     _write_pages(folder, ledger, *summarise(ledger, is_live=True), refresh_s)
 
 

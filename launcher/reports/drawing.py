@@ -61,7 +61,7 @@ def of(layout: Layout) -> Drawing:
 
 
 def _line(first: Box, second: Box, size: int) -> Line:
-    """One that passes other columns runs between their rows."""
+    """The line between two boxes. One that passes other columns runs between their rows."""
     x1, y1, x2, y2 = first.x + WIDTH, first.y + HEIGHT // 2, second.x, second.y + HEIGHT // 2
     gap = _COLUMN - WIDTH
     if x2 - x1 <= gap:

@@ -5,7 +5,7 @@ from launcher.timing.model import AttemptRow, Report
 
 
 def cost(report: Report) -> str:
-    """Empty for a run with no loss."""
+    """What the run's losses cost, in words. Empty for a run with no loss."""
     parts = [f"{report.attempts} attempts"] * (report.attempts > 1)
     if replaced := sum(len(attempt.replacements) for attempt in report.attempt_log):
         parts.append(f"{plural(replaced, 'task')} lost")

@@ -57,7 +57,7 @@ def render(
     refresh_s: float = 0,
     key: str = "",
 ) -> bytes:
-    """With the `folder` that the page goes into, a failure links to the logs there.
+    """Renders the page. With the `folder` that it goes into, a failure links to the logs there.
 
     A page with `refresh_s` keeps itself current, from later pages that have the same `key`.
     """

@@ -19,7 +19,7 @@ Event = dict[str, Any]
 
 
 def render(report: Report, steps: Sequence[Breakdown], began_us: int) -> Iterator[bytes]:
-    """In pieces, since the whole can be hundreds of megabytes."""
+    """Yields the file in pieces, since the whole can be hundreds of megabytes."""
     events, separator = _events(report, steps, began_us), b""
     yield b'{"traceEvents":['
     while batch := list(itertools.islice(events, 10_000)):

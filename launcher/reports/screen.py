@@ -36,7 +36,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], text_columns: int = 1) -> Table:
-    """Columns after the first `text_columns` hold numbers. A column with nothing in it is left out."""
+    """A table whose columns after the first `text_columns` hold numbers. Empty columns are left out."""
     cells = [
         [plain(cell.replace("\n", " ")) if isinstance(cell, str) else cell for cell in row] for row in rows
     ]

@@ -47,7 +47,7 @@ def describe(folders: Sequence[RunFolder], ledgers: Sequence[Ledger]) -> str:
 
 
 def named_arguments(words: Sequence[str]) -> dict[str, str]:
-    """`--lr 1`, `--lr=1` and `lr=1` by their names, and the rest by their places."""
+    """A job's arguments: `--lr 1`, `--lr=1` and `lr=1` by name, and the rest by position."""
     found: dict[str, list[str]] = {}
     flag, place = "", 0
     for word in words:
@@ -108,7 +108,7 @@ def _settings(spec: Spec | None, ledger: Ledger, labels: dict[str, str]) -> dict
 
 
 def _spec(folder: RunFolder, ledger: Ledger) -> Spec | None:
-    """Runs of the first release have it only with its ports filled in."""
+    """A run's spec. Runs of the first release have it only in spec.yaml, with its ports filled in."""
     with contextlib.suppress(InputError):
         return (
             parse(ledger.run.spec.encode())

@@ -25,12 +25,12 @@ _BAR_WIDTH = 12
 
 
 def summary(report: Report, page: Path, stream: int, with_notices: bool = False) -> str:
-    """A run's own terminal has shown the notices as they came."""
+    """The report as text. Notices are optional, since a run's own terminal showed them as they came."""
     return render(_sections(report, with_notices), stream) + render([plain(f"report: {page}")], stream, False)
 
 
 def failure(report: Report, stream: int) -> str:
-    """Last on the screen, where the eye is."""
+    """The failure as text. It is printed last, where the user looks first."""
     if not (failed := report.failure):
         return ""
     is_traceback = failed.reason.startswith("raised")
@@ -195,7 +195,7 @@ def _ops(report: Report) -> Iterator[RenderableType]:
 
 
 def _tensors(transfer: TransferRow) -> str:
-    """The row's bytes are those of all of them."""
+    """Names a row's one tensor, or counts several, since its bytes are the total of them all."""
     if transfer.count_per_step <= 1:
         return f"{shorten(transfer.largest, 44)} (sent)"
     largest = f", the largest {size(transfer.largest_bytes)}" if transfer.largest_bytes else ""

@@ -21,7 +21,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """Raises ValueError, with the fix as its message."""
+        """Parses `host[:port]`. Raises ValueError, with the fix as its message."""
         text = text.strip().removeprefix("grpc://")
         port: str | None
         if text.isdecimal():
@@ -52,7 +52,7 @@ class Address(NamedTuple):
 
     @property
     def machine(self) -> str:
-        """The same for every spelling of this machine. No DNS lookup, which could hang `launch check`."""
+        """The host, or `localhost` for any name of this machine. It uses no DNS, which could hang."""
         if self.is_loopback or self.host.lower() in _own_names():
             return LOCALHOST
         return LOCALHOST if _ip(self.host) and self.host in _own_ips() else self.host.lower()

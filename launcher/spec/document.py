@@ -29,7 +29,7 @@ class Document:
     ) -> None:
         self.name, self._what = name, what
         self._uses: Counter[int] = Counter()
-        self._labels: dict[yaml.Node, str] = {}  # of those that are not from the file
+        self._labels: dict[yaml.Node, str] = {}  # for the nodes that are not from the file
         self._weights: dict[int, tuple[int, int]] = {}
         if len(source) > MAX_BYTES:
             raise InputError(f"{name}: a {what} may have at most 1 MB. Is this the right file?")
@@ -45,7 +45,7 @@ class Document:
         raise InputError(f"{self.name}:{node.start_mark.line + 1}: {key + ': ' if key else ''}{message}")
 
     def label(self, node: yaml.Node, label: str) -> yaml.Node:
-        """Mistakes in it are then told by the label, and not by a line."""
+        """Has mistakes in this node reported under the label, in place of a line number."""
         self._labels[node] = label
         if node.start_mark and not isinstance(node, yaml.ScalarNode):
             for child in _children(node):

@@ -16,14 +16,14 @@ _KEY_BYTES = 32
 
 
 def of(values: Mapping[str, Any]) -> dict[str, str]:
-    """Each is `KEY'S ID:DIGEST`. There are none if no key can be kept."""
+    """Each value's fingerprint, as `KEY_ID:DIGEST`. There are none if no key can be stored."""
     if not (values and (key := _key())):
         return {}
     return {name: f"{_digest(key, None)}:{_digest(key, value)}" for name, value in values.items()}
 
 
 def differ(one: str | None, other: str | None) -> bool:
-    """Only if that is certain: those of two users, or of two machines, say nothing."""
+    """Whether the values surely differ. Fingerprints made with different keys cannot be compared."""
     return bool(one and other and one != other and one.partition(":")[0] == other.partition(":")[0])
 
 

@@ -14,14 +14,14 @@ RANGE = r"\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\]"
 
 
 def seconds(text: str) -> float | None:
-    """Of `90s`, `5 min` or `1h30m`."""
+    """Parses a duration such as `90s`, `5 min` or `1h30m`."""
     if not re.fullmatch(DURATION, text):
         return None
     return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
 
 
 def size(text: str) -> float | None:
-    """Of `4GB`, `512M` or `2Gi`."""
+    """Parses a size such as `4GB`, `512M` or `2Gi`."""
     if not (found := re.fullmatch(SIZE, text)):
         return None
     return float(found[1]) * float(1024 if found[3] else 1000) ** ("kmgt".index(found[2].lower()) + 1)
@@ -44,7 +44,7 @@ def expand(text: str, most: int) -> list[str]:
 
 
 def split_user(text: str) -> tuple[str | None, str]:
-    """Raises ValueError too."""
+    """Splits `user@host`. Raises ValueError, with the fix as its message."""
     user, at, address = text.strip().rpartition("@")
     if at and not re.fullmatch(USER, user):
         raise ValueError("write user@host, with no password or space")

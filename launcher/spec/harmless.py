@@ -16,12 +16,12 @@ _PLACEHOLDER = re.compile(r"\$\{?(task_index|job_name|\w+_hosts)\b\}?")
 
 
 def is_known(name: str) -> bool:
-    """A variable of the system, or of TensorFlow and what it runs on."""
+    """Whether this is a variable of the system, or of TensorFlow and what it runs on."""
     return bool(_KNOWN_NAME.fullmatch(name))
 
 
 def is_plain(value: str) -> bool:
-    """A number or a list of them, a short word, or a path that is made of such."""
+    """Whether the value is a number, a list of numbers, a short word, or a path made of those."""
     value, placeholders = _PLACEHOLDER.subn("0", value)
     path = _PATH.fullmatch(value)
     if placeholders and not path:

@@ -33,7 +33,7 @@ def bad_job_name(name: str) -> str:
 
 
 def misindented(name: str, value: yaml.Node, siblings: list[str]) -> str | None:
-    """For a key of the spec that stands among the jobs. A job of that name has to use the long form."""
+    """The message for a key of the spec among the jobs. A job of that name must use the long form."""
     is_alone = all(each in (*SPEC_KEYS, *JOB_KEYS) for each in siblings)
     is_long = isinstance(value, yaml.MappingNode) and any(key.value == "tasks" for key, _ in value.value)
     is_list_of_hosts = name in ("hosts", "tasks") and not isinstance(value, yaml.MappingNode)

@@ -145,7 +145,7 @@ class Spec(_Section, frozen=True):
         return self.backend == "attach"
 
     def warnings(self) -> list[str]:
-        """Keys that do less than they seem to."""
+        """Warnings about keys that do less than they seem to."""
         jobs, found = self.cluster.items(), []
         used = [key for key in ("replace", "min_tasks") if any(getattr(job, key) for _, job in jobs)]
         if not self.restarts:

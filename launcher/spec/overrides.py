@@ -28,7 +28,7 @@ def apply(document: Document, override: str) -> None:
 
 
 def count(spec: Spec, workers: int) -> str:
-    """What `-n` means beside a spec."""
+    """The `--set` that `-n` stands for when a spec is given too."""
     counted = {name: job.tasks for name, job in spec.cluster.items() if isinstance(job.tasks, int)}
     if len(counted) > 1:  # There can be only one chief, so its count is no choice.
         counted = {name: tasks for name, tasks in counted.items() if name not in CHIEF_JOBS}
@@ -43,7 +43,7 @@ def count(spec: Spec, workers: int) -> str:
 
 
 def _path(key: str) -> list[str]:
-    """The names of variables and of hosts may have dots of their own."""
+    """Splits a key at its dots, except those inside the name of a variable or a host."""
     parts = key.split(".")
     if parts[0] == "hosts" and len(parts) > 3:
         return [parts[0], ".".join(parts[1:-1]), parts[-1]]
@@ -54,7 +54,7 @@ def _path(key: str) -> list[str]:
 
 
 def _check_job(document: Document, name: str, label: str) -> None:
-    """A mistyped name would add a job of servers."""
+    """Refuses a mistyped job name, which would add a job of servers."""
     cluster = document.entries(document.root, "").get("cluster")
     jobs = list(document.entries(cluster[1], "cluster")) if cluster else []
     if name not in (*jobs, *SCRIPT_JOBS) and (near := difflib.get_close_matches(name, jobs, 1, 0.75)):
@@ -69,7 +69,7 @@ def _with(
     label: str,
     above: list[str],
 ) -> yaml.Node:
-    """A copy, since an alias may share the node."""
+    """A copy of the node with the value at `path`. It is copied because an alias may share it."""
     is_job = len(above) == 2 and above[0] == "cluster"
     is_long = is_job and isinstance(node, yaml.MappingNode) and "tasks" in document.entries(node, "")
     if not path:  # A new count or list leaves the job's other keys as they are.

@@ -39,7 +39,7 @@ def to_data(spec: Spec, redactor: Redactor | None) -> dict[str, Any]:
 
 
 def flattened(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By the keys that `--set` takes."""
+    """The nested data as one dict, with the dotted keys that `--set` takes."""
     flat: dict[str, Any] = {}
     for key, value in data.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
@@ -47,7 +47,7 @@ def flattened(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def redacted_fingerprints(spec: Spec | None, arguments: Sequence[str] = ()) -> dict[str, str]:
-    """Of the values that are not recorded: the spec's by their keys, and the arguments' by their places."""
+    """Fingerprints of the redacted values: the spec's by key, and the arguments' by position."""
     whole, shown = (flattened(to_data(spec, each)) if spec else {} for each in (None, Redactor()))
     whole |= {str(at): word for at, word in enumerate(arguments)}
     shown |= {str(at): word for at, word in enumerate(Redactor().arguments(arguments))}

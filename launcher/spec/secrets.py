@@ -55,7 +55,7 @@ _SHORTEST_SCRUBBED, _SHORTEST_INSIDE_A_WORD, _SHORTEST_RANDOM = 4, 8, 20
 
 
 class Redactor:
-    """Remembers what it has hidden, since a job's error may repeat it."""
+    """Redacts secrets, and remembers them, since a job's error may repeat one."""
 
     def __init__(self) -> None:
         self._hidden: set[str] = set()
@@ -76,7 +76,7 @@ class Redactor:
         return kept
 
     def manifest(self, part: Any) -> Any:
-        """Its keys only name secrets, as `secretName` does. A variable is a `name` and a `value`."""
+        """Redacts a pod's manifest: its variables, but not keys such as `secretName`, which hold names."""
         if isinstance(part, list):
             is_words = all(isinstance(each, str) for each in part)
             return self.arguments(part) if is_words else list(map(self.manifest, part))
@@ -90,7 +90,7 @@ class Redactor:
         return kept
 
     def scrub(self, text: str) -> str:
-        """An error, without what was hidden before, the secrets of the user's shell, and its own."""
+        """Removes from an error the secrets seen before, those of the user's shell, and its own."""
         self._read_shell()
         hidden, self._hidden = self._hidden, set()  # What one error seems to hold is not held against others.
         text = self._text(_without(text, hidden), is_error=True)
@@ -122,7 +122,7 @@ class Redactor:
         return self._hide(value) if is_secret(name) and not _SWITCH.fullmatch(value) else self._text(value)
 
     def _text(self, text: str, is_error: bool = False) -> str:
-        """With the values of its secret names hidden, at any depth, and anything that looks like a secret."""
+        """Redacts the values of secret names at any depth, and anything that looks like a secret."""
         text = _SECRET_FORM.sub(lambda match: self._hide(match[0]), text)
         text = _LOGIN.sub(lambda match: match[1] + self._hide(match[2]), text)
         parts, at = [], 0
@@ -135,7 +135,7 @@ class Redactor:
         return "".join([*parts, text[at:]])
 
     def _read_shell(self) -> None:
-        """Tasks inherit these. Most are names and paths that an error needs, so only suspects are hidden."""
+        """Learns the shell's secrets, which tasks inherit. Other variables stay, as errors need them."""
         if self._has_read_shell:
             return
         self._has_read_shell = True
@@ -168,7 +168,7 @@ def is_secret(name: str) -> bool:
 
 
 def could_be(recorded: Any, whole: Any) -> bool:
-    """Whether `whole` may have been recorded so, by any release's rules."""
+    """Whether `recorded` could be a redaction of `whole`, by the rules of any release."""
     if isinstance(recorded, str) and REDACTED in recorded:
         pattern = ".*".join(map(re.escape, recorded.split(REDACTED)))
         return whole is not None and bool(re.fullmatch(pattern, str(whole), re.DOTALL))
@@ -201,7 +201,7 @@ def _value_at(text: str, naming: re.Match[str]) -> str:
 
 
 def _literal_at(text: str, naming: re.Match[str]) -> str:
-    """An error has prose and source lines too, such as `token = tokens[0]` and `Missing key: 'label'`."""
+    """The literal after a secret's name, but not code or prose such as `token = tokens[0]`."""
     if not (literal := _LITERAL.match(text, naming.end())) or REDACTED in literal[0]:
         return ""
     value, words = literal[0], _words(naming[1] or naming[2])
@@ -212,19 +212,19 @@ def _literal_at(text: str, naming: re.Match[str]) -> str:
 
 
 def _is_option_name(word: str) -> bool:
-    """yacs and its like take `NAME VALUE`, with no dashes. A file's name or a plain word is no such name."""
+    """Whether the word may be a name in `NAME VALUE`, as yacs takes it, and no file or plain word."""
     is_file = re.search(r"\.(?!key|pass|token)[a-z]{2,5}$", word)
     return bool(_NAME.fullmatch(word)) and not is_file and word not in ("key", "pass", "auth", "private")
 
 
 def _is_mixed(value: str) -> bool:
-    """Like a password: one word with digits and letters of both cases."""
+    """Whether the value looks like a password: one word with digits and letters of both cases."""
     is_word = re.fullmatch(r"[^\s/_.=:,-]{8,}=*", value)
     return bool(is_word) and all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d"))
 
 
 def _is_random(name: str, value: str) -> bool:
-    """Like a generated key, unless its name says that it is a commit or such."""
+    """Whether the value looks like a generated key, and its name does not say that it is a hash or id."""
     if len(value) < _SHORTEST_RANDOM or not re.fullmatch(r"[A-Za-z\d+]+=*", value):
         return False
     return len(re.findall(r"\d[A-Za-z]", value)) >= 3 and not _DIGEST_NAME.search(_words(name))

@@ -41,13 +41,13 @@ class Cache:
                 os.link(path, self.path(entry))
 
     def holds(self, entry: Entry, path: str) -> bool:
-        """Whether `path` is our very file."""
+        """Whether `path` is a hard link to the cached file."""
         with contextlib.suppress(OSError):
             return os.path.samestat(os.stat(self.path(entry)), os.lstat(path))
         return False
 
     def lend(self, entry: Entry, target: str, beat: Callable[[], None]) -> bool:
-        """Puts the file at `target`, if it is here."""
+        """Links or copies the cached file to `target`. Returns False if the cache does not have it."""
         own = self.path(entry)
         try:
             if not _is_intact(status := os.stat(own), entry):
@@ -55,7 +55,7 @@ class Cache:
                 return False
             if status.st_nlink == 1:
                 os.link(own, target)
-                if os.stat(own).st_nlink == 2:  # Or another run was as quick.
+                if os.stat(own).st_nlink == 2:  # Otherwise another run has just linked it too.
                     return True
                 os.unlink(target)
             _copy(own, target, entry, beat)
@@ -68,14 +68,14 @@ class Cache:
         return False
 
     def forget(self, inodes: Collection[int]) -> None:
-        """Those that a job has written to. It may have put their times back."""
+        """Drops the files that a job has written to. It may have restored their mtimes."""
         for files in self._buckets() if inodes else ():
             for path, status in files:
                 if status.st_ino in inodes:
                     _remove(path)
 
     def prune(self, days: float = KEPT_DAYS) -> None:
-        """Drops what no stage uses, if it is old or has a later version. Each link renews a file's ctime."""
+        """Drops unused files that are old or have a later version. Each new link renews the ctime."""
         for files in self._buckets():
             sources = set()
             for path, status in sorted(files, key=lambda file: -file[1].st_ctime_ns):
@@ -93,7 +93,7 @@ class Cache:
 
 
 def _is_intact(status: os.stat_result, entry: Entry) -> bool:
-    """A job may have changed it through its link. Some disks keep whole seconds only."""
+    """Whether no job has changed the file through its link. Some disks keep whole seconds only."""
     times = (entry.modified_ns, entry.modified_ns // 10**9 * 10**9)
     is_alike = status.st_size == entry.size and status.st_mode & 0o700 == mode(entry)
     return is_alike and status.st_mtime_ns in times

@@ -21,7 +21,7 @@ _NAMED = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'"=]*[\w-][./][^\s'";:,]*\w)"""
 
 
 class Copy:
-    """The whole project where that fits the limit, so that sibling packages import. Else the job's folder.
+    """The files to send: the whole project, so that sibling packages import, or else the job's folder.
 
     What `send` names goes too. Without `has_code`, which servers do not need, only that goes.
     """
@@ -44,7 +44,7 @@ class Copy:
 
     @property
     def remark(self) -> str:
-        """Why it is less than the whole project, if it is."""
+        """Why the copy is less than the whole project, if it is."""
         return f" ({self._too_large()})" if self._has_code and self.folder != self._source.project else ""
 
     def name_of(self, path: Path) -> Path:
@@ -84,7 +84,7 @@ class Copy:
         return None
 
     def _add_target(self, link: Path) -> None:
-        """Python imports from the folder that a script really is in."""
+        """Adds the folder of a linked script's target, since Python imports from there."""
         real, root = link.resolve(), self._source.root.resolve()
         folder = "job" / real.parent.relative_to(root) if real.is_relative_to(root) else Path("linked")
         for path in selection.files(real.parent, [real], self._source.named):
@@ -107,5 +107,5 @@ class Copy:
 
 
 def _is_installed(path: Path) -> bool:
-    """A traceback's own frames are no missing files."""
+    """Whether the path is a library's. A traceback names those, and they are not missing files."""
     return any(part in ("site-packages", "dist-packages") for part in path.parts)

@@ -33,7 +33,7 @@ class Delivery:
     def __init__(
         self, locate: Callable[[], Path], cache: Cache | None = None, is_durable: bool = False
     ) -> None:
-        """The folder may move meanwhile. `is_durable` is for files whose sender then deletes its copy."""
+        """`locate` finds the folder, which may move. `is_durable` fsyncs, for a sender that deletes."""
         self._locate, self._cache, self._is_durable = locate, cache, is_durable
         self._open: dict[str, tuple[int, str]] = {}  # by key, the descriptor and path of each partial file
         self._missing = 0  # files that were wanted and are not whole yet
@@ -55,7 +55,7 @@ class Delivery:
         (self._waiting / _LIST).unlink(missing_ok=True)
 
     def want(self, entries: Sequence[Entry]) -> list[int | None]:
-        """Each of them is to be delivered. Returns from where on its data is needed, if any is."""
+        """Expects these entries. Returns the offset from which each one's data is needed, or None."""
         if not entries:
             return []
         for entry in entries:
@@ -85,7 +85,7 @@ class Delivery:
             raise OSError(f"a part of {os.fsdecode(entry.name)} was lost on the way")
         write_all(fd, piece.data)
         if piece.is_last:
-            if path != whole:  # While we hold its lock. Our own folder may have moved since it was opened.
+            if path != whole:  # Rename it under its lock. Our folder may have moved since it was opened.
                 os.replace(path if self._is_shared(entry, path) else whole + PARTIAL, whole)
             os.close(self._open.pop(entry.key)[0])
             with contextlib.suppress(PermissionError):  # CIFS may refuse it.
@@ -95,7 +95,7 @@ class Delivery:
                 self._cache.keep(entry, whole)
 
     def commit(self, on_placed: Callable[[Entry, str], None] = lambda *_: None) -> None:
-        """Moves them into the folder, and calls back with where each went."""
+        """Moves the received files into the folder, and calls back with each one's path."""
         if self._missing:
             raise OSError("some files were lost on the way")
         if (self._waiting / _LIST).exists():
@@ -106,7 +106,7 @@ class Delivery:
         self.finish_commit(on_placed)
 
     def finish_commit(self, on_placed: Callable[[Entry, str], None] = lambda *_: None) -> None:
-        """Also one that a killed process had begun."""
+        """Completes a commit, including one that a killed process had begun."""
         if (arrived := _beside(self.folder, "arrived")).exists():
             for entry, path in _place(arrived, self.folder):
                 on_placed(entry, path)
@@ -114,7 +114,7 @@ class Delivery:
             shutil.rmtree(arrived, ignore_errors=True)
 
     def set_aside(self) -> Path | None:
-        """Abandons it, but keeps the files that did arrive whole in a new folder, which it returns."""
+        """Abandons the delivery, but moves the complete files to a new folder, which it returns."""
         names = (Path(f"{self.folder}.incomplete-{number}") for number in itertools.count(1))
         kept = next(each for each in names if not os.path.lexists(each))
         for entry in _listed(self._waiting):
@@ -125,7 +125,7 @@ class Delivery:
         return kept if count else None
 
     def pause(self) -> None:
-        """What has arrived stays for a later transfer."""
+        """Closes the partial files, and keeps them for a later transfer."""
         while self._open:
             os.close(self._open.popitem()[1][0])
 
@@ -156,7 +156,7 @@ class Delivery:
         return bool(self._cache and path == self._cache.path(entry) + PARTIAL)
 
     def _open_shared_partial(self, entry: Entry) -> tuple[int, str] | None:
-        """The one in the cache, where the next run finds it. None if another process is writing it."""
+        """Opens the partial file in the cache, where the next run finds it. None if it is locked."""
         if not self._cache:
             return None
         self._cache.make_room_for(entry)
@@ -213,7 +213,7 @@ def _flush(folder: Path) -> None:
 
 
 def _listed(source: Path) -> Iterator[Entry]:
-    """What points at other files comes after them."""
+    """The listed entries. A checkpoint's index and `checkpoint` file come after the data that they name."""
     for turn in range(3):
         with contextlib.suppress(FileNotFoundError), open(source / _LIST, "rb") as file:
             yield from (entry for entry in map(_decode, file) if _turn(entry.name) == turn)
@@ -224,7 +224,7 @@ def _turn(name: bytes) -> int:
 
 
 def _place(source: Path, root: Path) -> Iterator[tuple[Entry, str]]:
-    """A file that is not in `source` has been placed before, or never came."""
+    """Moves the listed files into `root`. One that is not in `source` was moved before, or never came."""
     made = None
     for entry in _listed(source):
         name, waiting = os.fsdecode(entry.name), f"{source}/{entry.key or 'link'}"

@@ -18,7 +18,7 @@ GONE = "any files that the job wrote on {} were lost with it; a shared disk or a
 
 
 class _Download:
-    """It writes on a thread of its own, since a slow disk must not hold up the supervisor's loop."""
+    """One host's transfer. It writes on its own thread, so a slow disk cannot hold up the supervisor."""
 
     def __init__(self, files: HostFiles, send: Send) -> None:
         self.receiver, self.thread = Receiver(files, send), ThreadPoolExecutor(1)
@@ -27,7 +27,7 @@ class _Download:
 
 class Downloads:
     def __init__(self, folder: RunFolder, say: Callable[[str], None], is_lasting: bool) -> None:
-        """`is_lasting` is about the hosts."""
+        """`is_lasting` says whether the hosts keep their files after the run."""
         self._folder, self._say, self._is_lasting = folder, say, is_lasting
         self.stages: dict[str, str] = {}  # by host, while they may hold what has not come back
         self.problems: dict[str, str] = {}  # by host, why its files stay there
@@ -52,7 +52,7 @@ class Downloads:
         self._record()
 
     def moved(self, host: str) -> int:
-        """The bytes of its latest transfer so far."""
+        """The bytes that the host's latest transfer has moved so far."""
         return self._under_way[host].receiver.progress.moved if host in self._under_way else 0
 
     def hear(self, host: str, message: ToReceiver | Finish, reply: Send) -> None:
@@ -80,7 +80,7 @@ class Downloads:
             self.problems.setdefault(
                 host, self._under_way[host].receiver.problem or "the transfer was cut short"
             )
-            if self._end(host):  # Only its last word was lost.
+            if self._end(host):  # All files arrived, and only the host's Finish was lost.
                 self.stages.pop(host, None)
                 self._record()
         said = []
@@ -95,7 +95,7 @@ class Downloads:
         return said
 
     def _end(self, host: str) -> bool:
-        """Whether its files are all here."""
+        """Ends a host's transfer, and returns whether all its files are here."""
         if not (download := self._under_way.pop(host, None)):
             return False
         download.thread.shutdown()

@@ -11,14 +11,14 @@ from launcher.records.protocol import Entry
 
 
 class Item(NamedTuple):
-    """An entry, and where its sender reads it."""
+    """An entry, and the path from which its sender reads it."""
 
     path: str
     entry: Entry
 
 
 def below(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    """The names of its files, links and empty folders, each with its status. No link is followed."""
+    """Yields the name and status of each file, link and empty folder below a folder. It follows no link."""
     is_empty = True
     try:
         children = os.scandir(folder)
@@ -36,11 +36,11 @@ def below(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, os.stat_r
 
 
 def item(path: str, name: str, status: os.stat_result) -> Item:
-    """`path` is absolute. For a link, it ends with `name`."""
+    """The item for a file, link or folder. `path` is absolute, and for a link it ends with `name`."""
     entry = Entry(os.fsencode(name))
     if stat.S_ISLNK(status.st_mode):
         root, target = Path(path.removesuffix(name)), Path(os.readlink(path))
-        # One that leads into the same tree must still do so where that tree goes.
+        # An absolute link into the same tree is made relative, so that it works in the copy.
         is_inner = target.is_relative_to(root)
         entry.link = os.fsencode(os.path.relpath(target, os.path.dirname(path)) if is_inner else target)
     elif stat.S_ISREG(status.st_mode):
@@ -53,7 +53,7 @@ def item(path: str, name: str, status: os.stat_result) -> Item:
 
 
 def stamp(status: os.stat_result) -> str:
-    """Changes with the file. A disk's clock may tick once a second, but what we send has an older mtime."""
+    """A value that changes with the file. The clock may be coarse, but what we send has an older mtime."""
     is_folder = stat.S_ISDIR(status.st_mode)
     return "folder" if is_folder else f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 

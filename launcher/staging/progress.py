@@ -11,7 +11,7 @@ _WORTH_A_LINE = 10_000_000
 
 
 class Meter:
-    """A terminal has a live line. Anywhere else, lines are said at growing intervals."""
+    """Shows progress: as a live line on a terminal, and elsewhere as lines at growing intervals."""
 
     def __init__(self, verb: str, say: Callable[[str], None]) -> None:
         self._verb, self._say = verb, say
@@ -19,7 +19,7 @@ class Meter:
         self._pause_s = self._due = 0.0
 
     def line(self, under_way: Mapping[str, Progress], is_live: bool) -> str:
-        """Empty if there are none."""
+        """The line for the transfers that are under way, or nothing if there are none."""
         now = time.monotonic()
         if not under_way:
             self._began = None
@@ -47,7 +47,7 @@ def _state(every: Collection[Progress], seconds: float) -> str:
 
 
 def summary(progress: Progress, seconds: float) -> str:
-    """Empty for a transfer that was too small to speak of."""
+    """A finished transfer's size and time, or nothing if it was small and quick."""
     if progress.size < _WORTH_A_LINE and seconds < _FIRST_PAUSE_S:
         return ""
     spared = f"; {size(progress.spared)} had been sent before" if progress.spared else ""

@@ -13,7 +13,7 @@ from launcher.staging.hashed_set import HashedSet
 
 
 class HostFiles:
-    """They are lent to the host when a run resumes, and replaced only by a transfer that is complete."""
+    """One host's output. A resumed run sends it back, and only a complete transfer replaces it."""
 
     def __init__(self, run: RunFolder, host: str) -> None:
         self._delivery = delivery.Delivery(lambda: run.files_from(host), is_durable=True)
@@ -58,7 +58,7 @@ class HostFiles:
                     (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(self.folder / name)
 
     def give_up(self, is_lasting: bool) -> Path | None:
-        """A lasting host can send the rest later. Of any other, returns where the whole files are, if any."""
+        """Stops receiving. If the host cannot send the rest later, returns where the whole files are."""
         self._delivery.pause()
         with contextlib.suppress(OSError):
             return self._delivery.set_aside() if self._delivery.has_begun and not is_lasting else None

@@ -1,4 +1,8 @@
-"""Which files of the job's folder go to a host that cannot see it."""
+"""Which files of the job's folder go to a host that cannot see it.
+
+The rules are those of .gitignore, but `git ls-files` would not do. It needs git and a repository, lists no
+empty folders, and looks into neither linked folders nor nested repositories.
+"""
 
 import itertools
 import os
@@ -22,7 +26,7 @@ def repository_of(folder: Path) -> Path | None:
 
 
 def files(folder: Path, needed: Sequence[Path], named: Collection[Path] = ()) -> list[Path]:
-    """With the empty folders. All paths are absolute.
+    """The absolute paths of the files and empty folders to send. Raises InputError past the limits.
 
     Those that are `needed` go even if they are ignored. Those that `send` has `named` go by another way.
     """
@@ -95,7 +99,7 @@ def _rules(folder: Path) -> Rules:
 
 
 def _is_ignored(path: Path, rules: Rules) -> bool:
-    """The nearest .gitignore that speaks of it decides."""
+    """Whether git would ignore the path. The nearest .gitignore with a matching rule decides."""
     suffix = "/" if path.is_dir() else ""
     verdicts = (
         spec.check_file(f"{path.relative_to(base)}{suffix}").include for base, spec in reversed(rules)

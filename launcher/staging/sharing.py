@@ -1,4 +1,4 @@
-"""Proving that a host sees our very folder. Hosts cloned from one image agree on inodes and times."""
+"""Proving that a host shares a folder with us. Inodes and times will not do: cloned hosts agree on them."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ class Challenge:
     """
 
     def __init__(self, writable: Sequence[Path]) -> None:
-        """`writable` may stand in for a read-only folder on the same file system."""
+        """A read-only folder's token goes into one of `writable` that is on the same file system."""
         self._writable = writable
         self._tokens: list[Path] = []
 
@@ -44,7 +44,7 @@ class Challenge:
 
 
 def holds(proof: Proof) -> bool:
-    """On the host. A folder that we cannot write to will also do if it holds the same files."""
+    """Checks a proof, on the host. A read-only folder also passes if it holds the same files."""
     folder = Path(proof.folder)
     if not proof.token:
         return bool(proof.digest) and _digest(folder) == proof.digest
@@ -56,7 +56,7 @@ def holds(proof: Proof) -> bool:
 
 
 def _digest(folder: Path) -> str:
-    """Of the files that a copy would have. Empty if they are too many, or cannot be read."""
+    """A hash of the files that a copy would have. Empty if they are too many, or cannot be read."""
     digest = hashlib.sha256()
     try:
         paths = list(itertools.islice(selection.walk(folder), selection.MOST_FILES + 1))

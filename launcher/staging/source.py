@@ -13,7 +13,7 @@ from launcher.staging import selection
 
 
 class Source:
-    """A script's folder is the one that it is in. A module's or a command's is the working directory."""
+    """The job's files. Their folder is the script's, or for a module or command the working directory."""
 
     def __init__(self, kind: ProgramKind, name: str, send: Sequence[str] = ()) -> None:
         """Raises InputError if `send`, which is the spec's, names what cannot be sent."""
@@ -32,20 +32,20 @@ class Source:
 
     @functools.cached_property
     def project(self) -> Path:
-        """A home that is a repository, for its dotfiles, is no project."""
+        """The enclosing git repository, or else the job's folder. A dotfiles repository is ignored."""
         repository = selection.repository_of(self.folder)
         return repository if repository and not Path.home().is_relative_to(repository) else self.folder
 
     @functools.cached_property
     def root(self) -> Path:
-        """Of the copy. It keeps its place below or above the working directory, so relative paths work."""
+        """The copy's top folder. It keeps its place beside the working directory, so relative paths work."""
         if self.named:
             return Path(os.path.commonpath([self.cwd, self.project, *self.named]))
         return self.cwd if self.project.is_relative_to(self.cwd) else self.project
 
     @property
     def code_folders(self) -> set[Path]:
-        """A host that shares these has the job. Python imports from where a linked script really is."""
+        """The folders that a host must share to have the code, including a linked script's real one."""
         return {self.folder, *(path.resolve().parent for path in self.needed[-1:])}
 
     def _find(self, text: str) -> list[Path]:

@@ -19,15 +19,15 @@ _REMOVED = ".removed-"
 
 
 def home() -> Path:
-    """Of this user's stages on this host."""
+    """The folder of this user's stages on this host."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tf-launch")
 
 
 class Stage:
-    """It lasts over a run's attempts, and is removed only when it holds nothing that would be lost."""
+    """A run's folder on one host. It outlasts attempts, and is removed only if no output would be lost."""
 
     def __init__(self, run_id: str, is_lasting: bool = True, path: str = "") -> None:
-        """`path` is where it was before."""
+        """`path` names the stage that the run has used on this host before, if any."""
         self.path = Path(path or home() / f"{run_id}-{socket.gethostname()}")  # Homes may be shared.
         self._cache = Cache(self.path.parent / "files") if is_lasting else None
         self._delivery = delivery.Delivery(lambda: self.path, self._cache)
@@ -35,7 +35,7 @@ class Stage:
         self._sent, self._lent = HashedSet(), HashedSet()
         self._written_to: set[int] = set()  # inodes that the cache may have too
         with contextlib.suppress(OSError, ValueError, TypeError):
-            if isinstance(sealed := json.loads((self.path / _SEALED).read_bytes()), dict):  # tf-launch 0.2's
+            if isinstance(sealed := json.loads((self.path / _SEALED).read_bytes()), dict):  # 0.2's format
                 for each in sealed.items():
                     self._sent.add(" ".join(each))
             else:
@@ -67,7 +67,7 @@ class Stage:
         self._seal()
 
     def make(self, *folders: Path) -> None:
-        """Those that are in the stage, as if they had been sent."""
+        """Makes those of the folders that lie in the stage, and records them as sent, not as output."""
         for folder in (each for each in folders if each.is_relative_to(self.path)):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             self._sent.add(_mark(str(folder), folder.lstat()))
@@ -101,7 +101,7 @@ class Stage:
             return
         if self._cache:
             self._cache.forget(self._written_to)
-        # It goes in one step, so that half a stage is never taken for a whole one.
+        # It is renamed first, so that half a stage is never taken for a whole one.
         with contextlib.suppress(OSError):
             removed = self.path.rename(self.path.with_name(_REMOVED + os.urandom(8).hex()))
             shutil.rmtree(removed, ignore_errors=True)
@@ -112,7 +112,7 @@ class Stage:
         (self.path / _SEALING).replace(self.path / _SEALED)
 
     def _is_there(self, entry: Entry) -> bool:
-        """A resumed run sends its copy anew, which replaces nothing that the job wrote."""
+        """Whether an entry is not needed: the stage has it, or it would replace the job's output."""
         delivery.check(entry)
         path = str(self.path)
         *folders, last = os.fsdecode(entry.name).split("/")

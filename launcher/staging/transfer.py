@@ -31,7 +31,7 @@ _Answer = TypeVar("_Answer", Wanted, Taken, Received)
 
 
 class Failed(Exception):
-    """The transfer was called off, or its other end gave up."""
+    """The transfer was cancelled, or its other end gave up."""
 
 
 @dataclass
@@ -42,10 +42,10 @@ class Progress:
     files_done: int = 0
     moved: int = 0  # bytes
     spared: int = 0  # bytes that the receiver had already
-    signs: int = 0  # of life; it grows while the transfer does anything
+    signs: int = 0  # a counter that grows whenever the transfer makes progress
 
     def count(self, entry: Entry, offset: int | None) -> None:
-        """For an entry that has been offered and answered."""
+        """Counts an entry for which the receiver has said what it needs."""
         self.files_done += offset is None and bool(entry.key)
         self.spared += entry.size if offset is None else offset
 
@@ -63,7 +63,7 @@ class Sender:
         self._is_called_off = False
 
     def hear(self, answer: ToSender) -> None:
-        """From any thread."""
+        """Takes an answer from the receiver. Any thread may call it."""
         if answer.number == self.number:
             self.progress.signs += 1
             self._answers.put(answer)
@@ -116,7 +116,7 @@ class Sender:
 
 
 def _packed(batch: Sequence[Item], offsets: Sequence[int | None]) -> Iterator[list[Piece]]:
-    """Small files travel together."""
+    """Reads the wanted data in pieces, and packs those of small files into one message."""
     pieces: list[Piece] = []
     size = 0
     for at, ((path, entry), offset) in enumerate(zip(batch, offsets, strict=True)):
@@ -130,7 +130,7 @@ def _packed(batch: Sequence[Item], offsets: Sequence[int | None]) -> Iterator[li
 
 
 def _read(path: str, entry: Entry, at: int, offset: int) -> Iterator[Piece]:
-    """No more than was offered, since a log may be growing."""
+    """Reads a file up to the size that was offered, since a log may be growing."""
     with open(path, "rb", buffering=0) as file:
         is_last = False
         while not is_last:
@@ -141,12 +141,12 @@ def _read(path: str, entry: Entry, at: int, offset: int) -> Iterator[Piece]:
 
 
 class Destination(Protocol):
-    """Any of these may raise OSError. Whatever takes long calls `beat` meanwhile."""
+    """Where a Receiver puts files. Methods may raise OSError. Slow ones call `beat`, the heartbeat."""
 
     def begin(self, beat: Callable[[], None]) -> None: ...
 
     def want(self, entries: Sequence[Entry]) -> list[int | None]:
-        """For each, the offset from which its data is needed, if any is."""
+        """For each entry, the offset from which its data is needed, or None."""
 
     def write(self, entry: Entry, piece: Piece) -> None: ...
 
@@ -154,7 +154,7 @@ class Destination(Protocol):
 
 
 class Receiver:
-    """It takes one transfer after another. A new one ends the one before."""
+    """The receiving end of one transfer after another. A new transfer ends the one before."""
 
     def __init__(self, destination: Destination, send: Callable[[Message], None]) -> None:
         self.progress = Progress()

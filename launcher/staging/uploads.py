@@ -61,7 +61,7 @@ class Uploads:
         threading.Thread(target=run, daemon=True).start()
 
     def send_after(self, host: str, message: Message) -> None:
-        """Once the host has its files."""
+        """Sends the message once the host has its files."""
         (self._under_way[host].held.append if host in self else self._line_to(host))(message)
 
     def hear(self, host: str, answer: ToSender) -> None:
@@ -77,12 +77,12 @@ class Uploads:
                 upload.send(message)
 
     def call_off(self, host: str | None = None) -> None:
-        """One host's, or all. What a host has been sent so far is not sent again."""
+        """Cancels one host's upload, or all. What a host already has is not sent again."""
         for name in [each for each in self._under_way if host in (None, each)]:
             self._under_way.pop(name).sender.call_off()
 
     def have_advanced(self) -> bool:
-        """Since the last call. Raises LaunchError for one that has failed."""
+        """Whether any upload has advanced since the last call. Raises LaunchError if one has failed."""
         for host, upload in self._under_way.items():
             if upload.error:
                 self.call_off(host)

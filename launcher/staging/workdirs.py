@@ -61,7 +61,7 @@ class Staging:
         return {"code": list(map(proof, self._source.code_folders)), "cwd": [proof(cwd)], "run": [proof(run)]}
 
     def prepare(self, host: str, reserved: protocol.Reserved, needs: Needs, cwd: str | None) -> Workdir:
-        """`cwd` is the spec's `workdir`. What the host lacks is sent through `uploads`."""
+        """Chooses the host's folders, and uploads what it lacks. `cwd` is the spec's `workdir`."""
         workdir, copy = (self._here, None) if host == LOCALHOST else self._place(reserved, needs, cwd)
         if reserved.has_copy and self._copied_to.get(host, [None])[0] is copy:
             copy = None
@@ -80,11 +80,11 @@ class Staging:
             self.downloads.hear(host, message, self._line_to(host))
 
     def status(self, is_live: bool) -> str:
-        """Of the transfers that are under way, if any are."""
+        """The progress line of the transfers that are under way, if any are."""
         return self.uploads.status(is_live) or self.downloads.status(is_live)
 
     def close(self) -> None:
-        """Removes what is left of ours, and says which files have not come back."""
+        """Removes our token files, cancels uploads, and says which files have not come back."""
         for host in list(self._challenges):
             self._withdraw(host)
         self.uploads.call_off()
@@ -132,7 +132,7 @@ class Staging:
         return Workdir(script, wanted or copied(own_cwd), run_dir, True, module_root), copy
 
     def _copy(self, needs: Needs) -> Copy:
-        """One for all hosts."""
+        """The list of files to send, which is made once for all hosts."""
         if needs not in self._copies:
             try:
                 self._copies[needs] = Copy(self._source, has_code=needs == "job")

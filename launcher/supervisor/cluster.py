@@ -42,7 +42,7 @@ class ClusterState:
         self.faults: list[Fault] = []
         self._incident = object()  # The losses that one message reveals cost one restart.
         self.now = self.time = 0.0  # as in Instant
-        self.sent_files_at = float("-inf")  # No start is late while they are on their way.
+        self.sent_files_at = float("-inf")  # No start times out while files are being sent.
         self._ticked_at = self._preparing_s = 0.0
         self.orders: list[orders.Order] = []
 
@@ -64,7 +64,7 @@ class ClusterState:
     def hosts_in(self, *states: HostState) -> list[HostRecord]:
         return [host for host in self.hosts.values() if host.state in states]
 
-    # What is heard.
+    # Incoming messages.
 
     def observe(self, message: Message, host: str) -> None:
         self._incident = object()
@@ -161,7 +161,7 @@ class ClusterState:
         if fault and not task.is_evicted:
             self.faults.append(fault)
 
-    # What can be done.
+    # Actions, which queue orders.
 
     def connect(self, host: HostRecord) -> None:
         host.state, host.problem, host.refusal = HostState.CONNECTING, "", None

@@ -29,19 +29,19 @@ def warnings(spec: Spec) -> list[str]:
 
 
 def unsent(spec: Spec) -> list[str]:
-    """The well-known ones that are set here, and that the spec does not speak of."""
+    """The well-known variables that this shell sets, and that the spec does not mention."""
     sections: list[Spec | Job] = [spec, *spec.cluster.values()]
     named = {*spec.pass_env, *(name for each in sections for name in (*each.env, *each.task_env))}
     return sorted(name for name in os.environ if _WELL_KNOWN.fullmatch(name) and name not in named)
 
 
 def of_tensorflow(names: Sequence[str]) -> list[str]:
-    """Those that matter to a task which runs no script."""
+    """Those of the variables that matter to a task which runs no script."""
     return [name for name in names if name.startswith(("TF_", "XLA_", "NCCL_")) and "KERAS" not in name]
 
 
 def staying_behind(names: Sequence[str], spec: Spec) -> tuple[str, str]:
-    """A warning, and its cure."""
+    """The warning that these variables will not reach other hosts, and its cure."""
     verb, them = ("is", "it") if len(names) == 1 else ("are", "them")
     return (
         f"{listing(names)} {verb} set in this shell, and will not be on other hosts.",

@@ -37,7 +37,7 @@ class Fetching:
         self._calls: dict[str, _Call] = {}
 
     def run(self, names: Sequence[str], were_sending: bool = False) -> None:
-        """Until each has sent its files or is given up, or a signal comes. `Downloads` has the result."""
+        """Runs until each host has sent its files or is given up, or until a signal."""
         self._calls = {name: _Call(time.monotonic() if were_sending else float("-inf")) for name in names}
         ticked = 0.0
         try:

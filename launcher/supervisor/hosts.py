@@ -27,10 +27,10 @@ class HostRecord:
     addresses: protocol.Addresses = field(default_factory=protocol.Addresses)
     problem: str = ""  # why it is down
     refusal: Fault | None = None  # a port that it could not reserve
-    is_signalled: bool = False  # Its scheduler has signalled its tasks.
+    is_signalled: bool = False  # Its scheduler has signalled its tasks directly.
     called_at: float = 0  # on the cluster's `start_clock`
     warned_at: float | None = None  # It was told to end, and has the grace period left.
-    eviction: str = ""  # why
+    eviction: str = ""  # why it was told to end
 
     @property
     def is_joining(self) -> bool:

@@ -67,7 +67,8 @@ class Loop:
             self._decide(orders.Flushed())
 
     def _tick(self, now: float) -> None:
-        if now - self._ticked > _SUSPENDED_AFTER_S:  # Then the silence was ours.
+        # We were suspended, so no host is to blame for the silence.
+        if now - self._ticked > _SUSPENDED_AFTER_S:
             self._suspended_s += now - self._ticked
             self._links.forgive_silence()
         self._ticked = now

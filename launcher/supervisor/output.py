@@ -47,9 +47,7 @@ class TaskOutput:
         self.log = functools.partial(logs.write, task.name)
         self._task, self._console, self._reply = task, console, reply
         self._noise = NoiseFilter()
-        self._lines = {
-            stream: Prefixer(f"[{short_name(task.name)}] ") for stream in ("stdout", "stderr")
-        }
+        self._lines = {stream: Prefixer(f"[{short_name(task.name)}] ") for stream in ("stdout", "stderr")}
         self._stdout_failed = False
 
     def take(self, output: Output, is_muted: bool) -> bytes:

@@ -71,7 +71,7 @@ class Policy:
     def __init__(self, cluster: ClusterState, keeps_hosts: bool = False) -> None:
         """With `keeps_hosts`, the hosts stay up at the end, for another policy to take over."""
         self.cluster, self._spec, self._keeps_hosts = cluster, cluster.spec, keeps_hosts
-        self.phase = Phase.BACKING_OFF  # for no time, before the first attempt
+        self.phase = Phase.BACKING_OFF  # with no pause, before the first attempt
         self._after: _After = self._after_backing_off
         self.outcome = orders.Outcome()
         self._has_script = any(task.run == "script" for task in cluster.planned)

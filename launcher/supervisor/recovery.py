@@ -255,5 +255,5 @@ class Replacements:
 
 
 def _cost(faults: list[Fault]) -> int:
-    """In restarts. Tasks that were lost with one host cost one."""
+    """How many restarts the faults cost. Tasks that were lost with one host cost one."""
     return len({fault.incident for fault in faults})

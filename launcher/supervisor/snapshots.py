@@ -12,7 +12,7 @@ from launcher.records.protocol import LoadSnapshot, SaveSnapshot
 from launcher.run_folder import RunFolder, private
 
 _PIECE_BYTES = 96_000  # An agent tells a task no more at once than its socket holds.
-# Those of earlier calls of `fit` go when they exceed either of these.
+# The snapshots of earlier calls of `fit` are deleted past either of these limits.
 _MOST_BYTES, _MOST_FILES = 4 * 10**9, 1000
 
 

@@ -47,7 +47,7 @@ class TaskRecord:
     state: State = State.PENDING
     kill_at: float | None = None
     is_killed: bool = False
-    is_evicted: bool = False  # That was its fault, however it ends.
+    is_evicted: bool = False  # The eviction is its fault, whatever its exit status.
     listening: bool = False
     has_own_config: bool = False  # It has overwritten TF_CONFIG.
     joining: Joining | None = None
@@ -87,7 +87,7 @@ class TaskRecord:
     def update(self, message: Message, now: float) -> None:
         self.advance(_STATE_AFTER.get(type(message), self.state))
         match message:
-            case Started() if self.plan.run == "steps":  # The lead meets it when there is a step to share.
+            case Started() if self.plan.run == "steps":  # The lead connects when it has a step to share.
                 self.advance(State.SERVING)
             case Started():
                 self.advance(State.READY if self.is_script else State.STARTED)

@@ -35,7 +35,7 @@ class Summaries:
         self._file: Appender | None = None
 
     def add(self, batch: Steps, book: StepBook) -> None:
-        """`book` has this batch already."""
+        """Writes a batch's metrics and step times. `book` must already have counted the batch."""
         suffix = "" if batch.task == book.lead else f" ({short_name(batch.task)})"
         records = [
             _scalar(name + suffix, value, step, batch.time - before_s)

@@ -63,7 +63,7 @@ def _all_reduce(order: Spawn, process: Process, own: Any) -> AllReduce:
 
 
 def _through_attached(servers: dict[str, str]) -> AllReduce:
-    """Servers that are not ours have no leader for collectives, so the sum goes from each to the next."""
+    """Sums along a chain of attached servers, since they have no group leader for collectives."""
     import tensorflow as tf
 
     total, verdicts = 0, []
@@ -100,7 +100,7 @@ def _visit(name: str, address: str) -> AttachedServer:
 
 
 def _share(rank: int) -> Any:
-    """Whole numbers, so that the sum is exact in any order."""
+    """A rank's vector. It has whole numbers, so that the sum is exact in any order."""
     import tensorflow as tf
 
     return tf.cast(tf.range(_LENGTH) % 7 * (rank % 100 + 1), tf.float32)
@@ -123,7 +123,7 @@ def _config(tasks: list[str]) -> Any:
 
 
 def _checked(session: Any, is_right: Any) -> AllReduce:
-    """The first time includes connecting, so the second is timed."""
+    """Runs the check twice, and times the second run, since the first includes connecting."""
     first, began = session.run(is_right), time.perf_counter()
     second, seconds = session.run(is_right), time.perf_counter() - began
     return AllReduce(seconds=seconds, problem="" if first and second else "the sum was wrong")

@@ -31,7 +31,7 @@ class Sight(NamedTuple):
 
 
 def look() -> Sight:
-    """From a child, where that works. Once a process has asked, it ignores a later CUDA_VISIBLE_DEVICES,
+    """Lists the GPUs in a child. Once a process has listed them, it ignores a later CUDA_VISIBLE_DEVICES,
     and the processes that it forks cannot use CUDA, so asking would change what a script does.
     """
     importlib.import_module("tensorflow")
@@ -71,14 +71,14 @@ def problem(process: Process, sight: Sight | None = None) -> str | None:
 
 
 def require(process: Process, channel: Channel) -> None:
-    """Returns only if the GPUs are there."""
+    """Refuses to start, and never returns, if the task lacks the GPUs that it was given."""
     if reason := problem(process):
         channel.send(Refused(reason))
         threading.Event().wait()  # An exit would pass for a loss, and be restarted.
 
 
 def cause(process: Process, log: str) -> str:
-    """With its cure. It initialises CUDA in this process."""
+    """Why TensorFlow sees too few GPUs, and the cure. It initialises CUDA in this process."""
     import tensorflow as tf
 
     install = f"{sys.executable} -m pip install 'tensorflow[and-cuda]=={tf.__version__}'"

@@ -29,7 +29,7 @@ class Descriptors(NamedTuple):
 class Orders(Struct):
     spawn: Spawn
     fork: bool
-    is_for_servers: bool  # alone
+    is_for_servers: bool  # with no script among them, so Keras is not imported
     hold_at_import: bool
     open_files: int
 

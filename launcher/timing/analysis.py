@@ -22,7 +22,7 @@ def breakdowns(book: StepBook, samples: list[Sample]) -> dict[str, Breakdown]:
 
 
 def ranked(book: StepBook, steps: Mapping[str, Breakdown]) -> list[Breakdown]:
-    """The main step first: the one whose traced work, times its count, is greatest."""
+    """The traced steps, ranked by their work times their count. The first is the main step."""
 
     def weight(step: Breakdown) -> float:
         count = step.tally.count if step.tally and step.is_warm else 1

@@ -27,12 +27,12 @@ _Key = TypeVar("_Key")
 
 class Shares(NamedTuple):
     compute: float
-    transfer: float  # with no compute beside it
+    transfer: float  # only while the task does not compute
 
 
 class Breakdown:
     def __init__(self, samples: Sequence[Sample], tally: Tally | None, peers: Set[str]) -> None:
-        """Of one step. Calls that warm up, or were cut off, count only where there are no others."""
+        """Breaks down one step. Calls that warm up or were cut off count only if there are no others."""
         whole = [sample for sample in samples if not sample.truncated] or list(samples)
         warm = [sample for sample in whole if sample.is_warm] or whole
         self.samples = [sample for sample in warm if not sample.lacks_tasks] or warm
@@ -58,14 +58,14 @@ class Breakdown:
 
     @functools.cached_property
     def split(self) -> Split:
-        """Of an untraced call, where there is one to go by."""
+        """The split of a call, fitted to the untraced calls if there are any."""
         if not (times := self.untraced) or not times.total:
             return self._traced_split
         return self._traced_split.fitted(times.mean_ms, times.input / times.count / 1000)
 
     @functools.cached_property
     def scale(self) -> float:
-        """From the traced time of ops and transfers to their share of an untraced call."""
+        """The factor from the traced time of ops and transfers to their time in an untraced call."""
         traced, fitted = (each.compute + each.communication for each in (self._traced_split, self.split))
         return min(1, fitted / traced) if traced and self.mean_ms < self.traced_ms else 1
 
@@ -75,7 +75,7 @@ class Breakdown:
 
     @functools.cached_property
     def gap_split(self) -> Split | None:
-        """Of the time until the next step. Eager ops, and waiting for servers and peers, are not Python."""
+        """The split of the gap until the next step. It tells eager ops and waits from Python."""
         gaps = [sample.gap for sample in self.samples if sample.gap and not sample.gap.lacks_tasks]
         return split.of_samples(gaps, self._peers) if gaps else None
 
@@ -125,7 +125,7 @@ class Breakdown:
 
     @functools.cached_property
     def layer_rows(self) -> list[LayerRow]:
-        """The slowest first. A layer has a row for each of its tasks, but for the lead's peers."""
+        """A row for each layer and task, the slowest first. The lead's peers are left out."""
         rows = {
             (name, task): LayerRow(name, task, 0, 0, 0, size)
             for (name, task), size in self.layers.parameter_bytes().items()
@@ -175,7 +175,7 @@ class Breakdown:
         return critical_path(self.typical)
 
     def path_rows(self) -> list[PathRow]:
-        """In order. What a loop repeats stands once, with its whole time."""
+        """The critical path, in order. An op that a loop repeats has one row, with its total time."""
         micros: Counter[tuple[str, str, str]] = Counter()
         for link in self.path.links:
             key = (
@@ -189,7 +189,7 @@ class Breakdown:
 
     @functools.cached_property
     def lateness(self) -> dict[str, Lateness]:
-        """Of an untraced call. What tracing added to the call may all have been the late task's."""
+        """Each task's lateness in an untraced call. All of tracing's overhead may have been that task's."""
         found, traced_ms = {}, self.meeting_ms + self.traced_ms - self.mean_ms
         plain = self.tally.lead_time if self.tally else LeadTime()
         for task, late in lateness.of_samples(self.samples).items():
@@ -201,14 +201,14 @@ class Breakdown:
 
     @property
     def meeting_ms(self) -> float:
-        """The time that a task's lateness is a share of."""
+        """What lateness is a share of: a call, and the gap after it if that has collectives."""
         gap = self.typical.gap
         return self.mean_ms + (gap.length / 1000 if gap and gap.barriers else 0)
 
     def stragglers(self) -> list[str]:
         """Tasks that hold up a fifth of the step, by coming late or by computing longer than their peers."""
         found = [task for task, late in self.lateness.items() if late.own >= 0.2]
-        # Where tasks meet, one that computes longer and holds anybody up is late as well.
+        # With collectives, a task that computes longer and holds up the others is late as well.
         working = [
             task for task, shares in self.shares.items() if shares.compute and not self.typical.barriers
         ]
@@ -240,7 +240,7 @@ class Breakdown:
 
 
 def _are_sizes_known(transfers: list[Transfer]) -> bool:
-    """A graph's tensor has no size only if it is tiny. A collective or an eager copy may be of any size."""
+    """Whether the known sizes add up to a fair total. A graph's tensor lacks one only if it is tiny."""
     sized = [each for each in transfers if each.bytes is not None]
     unsized = [each for each in transfers if each.bytes is None]
     if not sized or any(each.key == "collective" for each in unsized):

@@ -31,7 +31,7 @@ def is_collective(kind: str) -> bool:
 
 
 def collectives(ops: Iterable[Op], size_of: SizeOf) -> tuple[list[Transfer], list[Barrier]]:
-    """A collective moves data only once the last task has arrived; until then the others are idle."""
+    """The transfers and barriers of the collectives. Data moves only once the last task has arrived."""
     transfers, barriers = [], []
     for ring, is_whole in _groups(ops):
         name, arrival = ring[0].name, max(op.start for op in ring)

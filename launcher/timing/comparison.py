@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 def steps(before: StepBook, after: StepBook) -> list[StepChange]:
-    """By their periods, so that a change in what a step waits for counts as well."""
+    """Compares the steps by their periods, so that a change in what a step waits for counts as well."""
     old, new = ({row.name: book.leading(row.name)[1] for row in book.rows()} for book in (before, after))
     with_gaps = all(tally.knows_states for tally in (*old.values(), *new.values()))  # Earlier runs have none.
     changes = []
@@ -57,7 +57,7 @@ def places(before: Report, after: Report, changes: list[StepChange]) -> list[Pla
 
 
 def traffic(before: Report, after: Report) -> list[Place]:
-    """Bytes a step."""
+    """The pairs of tasks whose bytes a step have changed."""
     if not (before.traced_step and after.traced_step):
         return []
     old, new = (

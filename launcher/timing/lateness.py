@@ -11,14 +11,14 @@ from launcher.timing.stretches import covered
 
 
 class Lateness(NamedTuple):
-    """Shares of a call, for which all the others wait for one task."""
+    """The shares of a call in which all other tasks wait for one straggler."""
 
     own: float
     for_input: float  # because it waited longer for its batch than they did
 
 
 def of_samples(samples: Sequence[Sample]) -> dict[str, Lateness]:
-    """Of a typical call. Tasks that take turns at being last are not late."""
+    """Each task's median lateness. Tasks that take turns at being last are not late."""
     calls: dict[str, list[Lateness]] = defaultdict(list)
     for sample in samples:
         # Workers also meet between steps, as when they ask each other whether all have a batch.
@@ -38,7 +38,7 @@ def of_samples(samples: Sequence[Sample]) -> dict[str, Lateness]:
 
 
 def _kept_waiting_us(parts: Sequence[Sample], task: str) -> int:
-    """From the last but one to arrive until this task does, while those that have arrived are idle."""
+    """The idle time of the others, from the last but one's arrival at a collective until this task's."""
     barriers = [each for part in parts for each in part.barriers if each.last == task]
     arrived = {name for each in barriers for name in each.arrivals} - {task}
     working = [op for part in parts if arrived for op in (*part.ops, *part.moved_maps) if op.task in arrived]

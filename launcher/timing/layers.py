@@ -43,7 +43,7 @@ class Layers:
         return next((line for name in kin(op_name) if (line := self._graph.sources.get(name))), None)
 
     def parameter_bytes(self) -> Counter[tuple[str, str]]:
-        """By layer and task."""
+        """The bytes of the variables, by layer and task."""
         sizes: Counter[tuple[str, str]] = Counter()
         for each in self.variables:
             if layer := self._layer(each.user):
@@ -69,7 +69,7 @@ class Layers:
 
 
 def _true_names(variable: Variable) -> list[tuple[str, str]]:
-    """Earlier Keras numbers a layer's scope, dense_1 for dense; the path of its variables has the name."""
+    """Maps scopes to layers' names. Earlier Keras has the scope dense_1 for dense, as its variables show."""
     parts = variable.name.split("/")[:-1]
     return [
         (scope, name)

@@ -35,7 +35,7 @@ class Account:
         return sum(self.micros[part] for part in parts) / (sum(self.micros.values()) or 1)
 
     def shown(self, part: str) -> str:
-        """Rounded as in the report's first line."""
+        """A part's share as a percentage, rounded as in the report's first line."""
         return f"{round(self.share(part), 4):.0%}"
 
     def per_call_ms(self, part: str) -> float:
@@ -85,7 +85,7 @@ class Account:
 
 
 def split_of_gaps(tally: Tally, step: Breakdown | None) -> Split:
-    """In microseconds, without input. Its overhead is Python, as is a gap far longer than those traced."""
+    """The gaps' split in microseconds, without input. Overhead is Python, and so is any long pause."""
     rest_us = tally.gaps.total - tally.gaps.input
     if not (step and step.gap_split and sum(traced := step.gap_split._replace(input=0))):
         return Split(0, 0, 0, 0, rest_us)
@@ -103,7 +103,7 @@ def _own(book: StepBook) -> dict[str, Tally]:
 
 
 def _loop_steps(book: StepBook) -> dict[str, Tally]:
-    """The lead's calls into TensorFlow, on the threads that spent most in them; failing those, one span."""
+    """The loop's steps: the lead's calls on its busiest kind of thread, or else its longest span."""
     repeated = {name: tally for name, tally in _own(book).items() if tally.in_loop.count or tally.gaps.count}
     calls = {name: tally for name, tally in repeated.items() if tally.kind != "span"}
     by_thread = [

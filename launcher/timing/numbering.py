@@ -8,7 +8,7 @@ from launcher.records.events import Resumed, Steps
 
 
 class Numbering:
-    """Of one task."""
+    """The offsets of one task's step numbers."""
 
     def __init__(self) -> None:
         self._bases: Counter[str] = Counter()  # by step: where its training last began
@@ -40,5 +40,5 @@ class Numbering:
         return replace(batch, metric_steps=renumbered)
 
     def _offset(self, step: str) -> int:
-        """After a snapshot, steps have the numbers that they would have had with no fault."""
+        """What to add to a step's numbers. After a snapshot, they go on as if there had been no fault."""
         return self._bases[step] + self._skipped[step] if self._skipped[step] else self._before[step]

@@ -22,7 +22,7 @@ NOTHING_SHARED = Shared()
 def users_ops(
     ops: list[Op], calls: Sequence[Interval], shared: Shared, nodes_at: Callable[[int], Container[str]]
 ) -> list[Op]:
-    """With each sum as a collective, and without the eager ops that hand out rows and watch variables.
+    """The ops, with each sum as a collective, and without our eager ops for rows and variables.
 
     `calls` are the lead's, in order, and `nodes_at` gives the names in the graph that ran at a time.
     """
@@ -31,7 +31,7 @@ def users_ops(
     calls = [call for call in calls if call.step in shared.steps]
 
     def is_map(op: Op) -> bool:
-        """Ours is an eager op."""
+        """Whether this is our MapDefun for the moved maps. Unlike a user's, it is an eager op."""
         return op.name == op.type == "MapDefun" and op.name not in nodes_at(op.start)
 
     def is_ours(op: Op) -> bool:
@@ -53,5 +53,5 @@ def _as_sum(op: Op) -> Op:
 
 
 def _is_on_device(op: Op, part: str) -> bool:
-    """A sum on devices is two collective ops: the sum itself, and a check that sends nothing."""
+    """Whether the op is this part of a sum on GPUs: the sum itself, or a check that sends nothing."""
     return op.name.endswith(part) and is_collective(op.type) and is_sum(op.name.removesuffix(part))

@@ -23,7 +23,7 @@ class Stint:
 
     @property
     def period_s(self) -> float:
-        """With a call's part of all that comes between calls, such as validation."""
+        """The mean time from call to call, with all that comes between them, such as validation."""
         return (self.last_s - self.first_s) / max(1, self.calls - 1)
 
 
@@ -43,7 +43,7 @@ class Incarnation:
 
     @property
     def first_s(self) -> float:
-        """When it would have begun, had its first call taken no longer than the others."""
+        """When its steps would have begun, had its first call taken no longer than the others."""
         first = min(self.stints.values(), key=lambda each: each.first_s)
         return max(self.began_s, first.first_s - first.period_s)
 
@@ -55,7 +55,7 @@ class Incarnation:
 class Redone(NamedTuple):
     steps: int = 0
     seconds: float = 0
-    is_least: bool = False  # More may have been made than were heard of.
+    is_least: bool = False  # A lower bound: more steps may have run than were reported.
 
 
 class ProgressBook:
@@ -128,7 +128,7 @@ class ProgressBook:
         return Redone(steps, seconds, is_least)
 
     def _start(self, at: int, name: str) -> int | None:
-        """The calls of this step whose work an incarnation began with."""
+        """How many calls of this step an incarnation's restored state already held. None if unknown."""
         incarnation = self.incarnations[at]
         if incarnation.skipped:  # Then the script goes through all of its fits.
             return incarnation.skipped[name]
@@ -148,7 +148,7 @@ class ProgressBook:
 
 
 def _drift(fit: Fitting) -> int | None:
-    """It is the same for all fits of a model, as long as its optimiser counts every step."""
+    """The optimiser's count less the step's. It is constant while the optimiser counts every step."""
     return None if fit.iterations is None else fit.iterations - fit.calls
 
 

@@ -30,7 +30,7 @@ class Recordings:
             self._graphs[attempt, graph.task][graph.number] = graph
 
     def add(self, event: Trace | Profile, attempt: int, offset_us: Callable[[str], int]) -> None:
-        """Corrected now, with the offsets that held when it was recorded."""
+        """Keeps a trace. Its times are corrected now, with the clock offsets of its own time."""
         window = (attempt, event.window) if isinstance(event, Profile) else None
         if self.room <= 0 and window not in self._windows:
             self.dropped = True

@@ -64,7 +64,7 @@ class Activity:
         self.ops = _working(ops, self.waits)
 
     def deal_out(self, samples: list[Sample]) -> None:
-        """Give each of these, which follow one another, what falls within it."""
+        """Gives each sample the ops, transfers and barriers within it. The samples are in order of time."""
         ends = [sample.end for sample in samples]
 
         def overlapping(start: int, end: int) -> list[Sample]:
@@ -109,13 +109,13 @@ def _clipped(timed: Timed, sample: Sample) -> Timed:
 
 
 def _working(ops: list[Op], waits: list[Op]) -> list[Op]:
-    """Without the ops that wait, and without calls whose own ops are listed."""
+    """The ops that compute: no waits, and no calls whose own ops are listed."""
     working = sorted((op for op in ops if _role(op.type) == "works"), key=_place)
     calls = [op for op in ops if _role(op.type) == "calls"]
     known = sorted(working + waits, key=_place) if calls else []
 
     def is_compiled(call: Op) -> bool:
-        """Then it has no ops of its own, and whatever falls within it only ran beside it."""
+        """Whether XLA ran the call. Then it has no ops of its own, and those within it ran beside it."""
         first, last = (
             bisect.bisect_left(known, (call.task, at), key=_place) for at in (call.start, call.end)
         )

@@ -11,7 +11,7 @@ _MOST_POINTS = 400
 
 
 class Histogram:
-    """Of whole numbers, kept to three digits."""
+    """A histogram of whole numbers, rounded to three significant digits."""
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
@@ -31,7 +31,7 @@ class Histogram:
         return sum(large.values()), sum(value * count for value, count in large.items())
 
     def percentile(self, share: float) -> float | None:
-        """Interpolated between neighbours, as NumPy does."""
+        """A percentile, interpolated between its neighbours as NumPy does."""
         if not self._counts:
             return None
         values = sorted(self._counts)
@@ -80,7 +80,7 @@ def is_number(value: float | None) -> TypeGuard[float]:
 
 
 def telling(points: Sequence[Point], stretches: int) -> list[Point]:
-    """The first point, and of each stretch the lowest, the highest, the first break and the last."""
+    """Keeps the first point, and of each stretch the lowest, the highest, the first break and the last."""
     width = max(1, math.ceil(len(points) / stretches))
     kept = {0} if points else set()
     for first in range(0, len(points), width):
@@ -92,7 +92,7 @@ def telling(points: Sequence[Point], stretches: int) -> list[Point]:
 
 
 class Thinned:
-    """What is telling in each stretch of points. The stretches double in length as they come."""
+    """A downsampled series of any length. Its stretches double in length as points come."""
 
     def __init__(self) -> None:
         self._earlier: list[Point] = []
@@ -113,7 +113,7 @@ class Thinned:
             self._stretches[-1] = telling(self._stretches[-1], 1)
 
     def cut(self, point: Point) -> None:
-        """A break that no thinning can move: both sides keep their ends."""
+        """Adds a break in the line, which downsampling never moves. Both sides keep their end points."""
         self._earlier = [*self.points(), point]
         self._stretches, self._width, self._in_last = [], 1, 1
 

@@ -16,7 +16,7 @@ _one_copy_of = functools.lru_cache(maxsize=1000)(lambda tasks: tasks)
 
 
 def edges(trace: Trace) -> dict[str, list[str]]:
-    """Between the user's ops, through the nodes that TensorFlow adds to receive a tensor."""
+    """The edges between the user's ops, through the nodes that TensorFlow adds to receive a tensor."""
     return {
         name: [each if each in trace.inputs else _RECEIVING_NODE.sub("", each) for each in names]
         for name, names in trace.inputs.items()

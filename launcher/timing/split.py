@@ -1,4 +1,4 @@
-"""One call's time, as its caller lives it: each instant belongs to one part."""
+"""One call's time, as its caller sees it: each instant belongs to one part."""
 
 from collections.abc import Sequence, Set
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from launcher.timing.stretches import covered
 
 
 class Split(NamedTuple):
-    """Milliseconds. Where two of these go on at once, the earlier one counts."""
+    """Milliseconds in each part. An instant that is in two parts counts for the one listed first."""
 
     compute: float
     input: float
@@ -21,7 +21,7 @@ class Split(NamedTuple):
         return Split(*(part * factor for part in self))
 
     def fitted(self, untraced_ms: float, input_ms: float) -> "Split":
-        """To an untraced call of this length, which is known to have waited for `input_ms` at least."""
+        """The split scaled to an untraced call of this length, which waited `input_ms` or more for input."""
         traced_ms = sum(self)
         if untraced_ms >= traced_ms:
             waited = self.input * untraced_ms / traced_ms
@@ -36,7 +36,7 @@ class Split(NamedTuple):
 
 
 def of_samples(samples: Sequence[Sample], peers: Set[str]) -> Split:
-    """The mean of a call. `peers` run steps of their own, so their work is not this step's."""
+    """The mean split of a call. `peers` run steps of their own, so their work is not this step's."""
     sums = [0] * len(Split._fields)
     for sample in samples:
         others = peers if sample.source == "profiler" else ()

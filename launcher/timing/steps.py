@@ -27,7 +27,7 @@ class StepBook:
             self._growths[steps.task] += calls.grew
 
     def restart(self, task: str) -> None:
-        """Each process warms up anew, so each has a first call to leave out."""
+        """Notes a task's restart. Its new process warms up again, so its first calls are left out too."""
         for by_task in self.tallies.values():
             if task in by_task:
                 by_task[task].is_warm = False
@@ -46,7 +46,7 @@ class StepBook:
         return self.workers.union(*self.tallies.values()) - {self.lead}
 
     def pace(self) -> str | None:
-        """How the step that has taken the most time is coming on."""
+        """The count and the rate of the step that has taken the most time, for the live line."""
         tallies = self.by_name()
         if not tallies:
             return None
@@ -56,7 +56,7 @@ class StepBook:
         return f"{name}: {count:,} done{rate}"
 
     def rows(self) -> list[StepRow]:
-        """A queue runner's step mostly waits, so those come last."""
+        """The report's rows, the longest step first. A queue runner's mostly wait, so they come last."""
         tallies = self.by_name()
         order = sorted(tallies, key=lambda name: (tallies[name].thread == "helper", -tallies[name].total_us))
         return list(map(self._row, order))

@@ -15,7 +15,7 @@ _Stretch = TypeVar("_Stretch", bound=Stretch)
 
 
 def covered(stretches: Iterable[Stretch]) -> int:
-    """The time in which at least one of them is under way."""
+    """The length of the stretches' union."""
     total, reached = 0.0, -math.inf
     for start, end in sorted((each.start, each.end) for each in stretches):
         if end > (begun := start if start > reached else reached):
@@ -24,13 +24,13 @@ def covered(stretches: Iterable[Stretch]) -> int:
 
 
 def within(by_start: list[_Stretch], since: float, until: float) -> list[_Stretch]:
-    """Those that begin then."""
+    """The stretches that begin at `since` or later, and before `until`."""
     first, last = (bisect.bisect_left(by_start, at, key=lambda each: each.start) for at in (since, until))
     return by_start[first:last]
 
 
 class Lanes:
-    """No two in a lane overlap. The fewest lanes are used if stretches come in the order of their starts."""
+    """Assigns stretches to lanes without overlap. In the order of their starts, they take the fewest."""
 
     def __init__(self) -> None:
         self._free_from: list[int] = []

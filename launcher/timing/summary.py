@@ -125,7 +125,7 @@ def _job_seconds(attempts: list[AttemptRow]) -> float:
 
 
 def _refine(row: StepRow, step: Breakdown | None) -> None:
-    """Only a trace shows a `next()` that is part of the graph, and the ops between steps."""
+    """Corrects a row's input and gap by the trace, which shows a graph's `next()` and ops between steps."""
     if row.input_ms is None:
         return
     if not (step and step.is_whole and step.tally):
@@ -182,7 +182,7 @@ def _count_losses(report: Report, ledger: Ledger) -> None:
 
 
 def _time_lost(ledger: Ledger) -> float:
-    """From the end of each attempt's job to the start of the next one's."""
+    """The total time from the end of each attempt's job to the start of the next one's."""
     lost_s, stopped_s = 0.0, None
     for attempt in ledger.attempts:
         at_s = attempt.began_s

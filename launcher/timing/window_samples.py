@@ -32,7 +32,7 @@ class Window:
     def samples(
         self, spans: Set[str], peers: Set[str], servers: Set[str], shared: Shared
     ) -> Iterator[Sample]:
-        """`peers` are the tasks that have steps of their own, or their share of the lead's."""
+        """The window's samples. `peers` have steps of their own, or their share of the lead's."""
         ops = [op for profile in self._profiles for op in profile.ops]
         ops = users_ops(ops, self._calls, shared, self._inputs_at)
         activity = Activity(ops, list(self._paired()), self._size_of)
@@ -98,12 +98,12 @@ class Window:
         return by_step
 
     def _main_graph(self, call: Interval) -> Graph | None:
-        """A span has that of the longest call inside it."""
+        """The graph that a call ran. For a span, it is that of the longest call inside it."""
         inside = [call] if call.graph else within(self._graph_calls, call.start, call.end)
         return self._graphs.get(max(inside, key=lambda each: each.end - each.start).graph) if inside else None
 
     def _graph_at(self, when: int) -> Graph | None:
-        """Two functions may each have an op of one name, so only the time tells whose it is."""
+        """The graph that ran at a time. Two functions may each have an op of the same name."""
         begun = bisect.bisect(self._graph_calls, when, key=lambda call: call.start)
         return self._graphs[self._graph_calls[begun - 1].graph] if begun else None
 
@@ -116,7 +116,7 @@ class Window:
         return sizes.get(name, inner.get(as_built(name)))
 
     def _paired(self) -> Iterator[Transfer]:
-        """Each process records its own end of a transfer. A receive belongs to the last send before it."""
+        """Pairs each receive with the last send before it. Each process records only its own end."""
         sends: dict[tuple[str, str], list[Transfer]] = defaultdict(list)
         for profile in self._profiles:
             for send in profile.sends:
@@ -141,7 +141,7 @@ class Window:
 
 
 def _await_remote_work(sample: Sample, starts: list[int], remote: list[Op]) -> None:
-    """A function that is called on a remote device returns at once. Its sample lasts until its ops end."""
+    """Extends a sample until its remote ops end, since a call on a remote device returns at once."""
     later = bisect.bisect(starts, sample.last_start)
     limit = starts[later] if later < len(starts) else math.inf
     end = int(min(limit, max((op.end for op in within(remote, sample.start, limit)), default=0)))

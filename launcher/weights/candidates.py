@@ -10,7 +10,7 @@ _MOST_LISTED = 30
 
 
 class Candidate(NamedTuple):
-    """Read only once it is chosen, so that a variant that we refuse does not block its neighbours."""
+    """A stack in a file. It is read only once chosen, so an unsupported one does not block the others."""
 
     name: str
     kind: Kind
@@ -52,7 +52,7 @@ def choose(candidates: Sequence[Candidate], prefix: str | None, kind: Kind | Non
 
 
 def _stacks(layers: Sequence[Candidate]) -> list[Candidate]:
-    """Layers of one kind that feed each other, with no fork, are one candidate. Feeders come first."""
+    """Joins layers of one kind that feed each other, with no fork, into stacks. Feeders come first."""
     feeders = [layer.follows for layer in layers]
     chains: dict[str, list[Candidate]] = {}
     for layer in layers:

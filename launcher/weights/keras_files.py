@@ -57,7 +57,7 @@ def from_h5(path: Path) -> list[Candidate]:
 
 
 def _of_nested_layer(names: list[str], route: Route) -> list[str]:
-    """A nested model's arrays are in one list, under paths that may leave out some of the models."""
+    """A nested layer's arrays. They are in one list, under paths that may leave out some of the models."""
     by_scope: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for name in names:
         *folders, last = name.split("/")

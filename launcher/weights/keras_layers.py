@@ -35,7 +35,7 @@ Arrays = Callable[[Route], list[Any]]  # in Keras's order
 
 
 def candidates(model: Any, version: str, arrays: Arrays, holder: str | None) -> list[Candidate]:
-    """`holder` is the path of a recurrent array, if the file has any."""
+    """The model's recurrent layers. `holder` is the path of a recurrent array, if the file has any."""
     found = list(_candidates(model, [], functools.partial(_layer, version, arrays)))
     if found or not holder:
         return found
@@ -165,7 +165,7 @@ def _cell(kind: Kind, settings: Any, version: str, kernel: Any, recurrent: Any, 
 
 
 def _cudnn_cell(kind: Kind, kernel: Any, recurrent: Any, biases: Any) -> Cell:
-    """Each gate's columns hold cuDNN's [units, inputs] matrix, row by row. It has two biases in a row."""
+    """A cuDNN cell: each gate's columns hold a row-major [units, inputs] matrix, and it has two biases."""
 
     def unpacked(array: Any) -> Any:
         return np.hstack([gate.reshape(gate.shape[::-1]).T for gate in np.hsplit(array, len(GATES[kind]))])

@@ -75,7 +75,7 @@ def cell(
     reset_after: bool = False,
     hard_slope: float | None = None,
 ) -> Cell:
-    """From kernels of [inputs, gates * units] whose gates stand in `order`. A missing bias is zero."""
+    """A Cell from kernels of [inputs, gates * units] with gates in `order`. A missing bias is zero."""
     ours = GATES["lstm" if len(order) == 4 else "gru"]
 
     def reordered(array: Any) -> Array:
@@ -97,7 +97,7 @@ def refuse(variant: str) -> WeightsError:
 
 @contextlib.contextmanager
 def parsing() -> Iterator[None]:
-    """Around a library's reading of bytes, and nothing of ours. Each has its own errors for a broken file."""
+    """Turns any error into a WeightsError. Wrap only a library's parsing: each has its own errors."""
     try:
         yield
     except (WeightsError, FileNotFoundError, PermissionError, ImportError, MemoryError):

@@ -14,7 +14,7 @@ Origin = Literal["zeros", "stored", "input", "computed"]
 
 
 class Graph:
-    """Names are looked up in it, and then in the graphs around it."""
+    """An ONNX graph or subgraph. Names are looked up in it, and then in the graphs around it."""
 
     def __init__(self, graph: Any, opsets: dict[str, int], outer: "Graph | None" = None) -> None:
         self._graph, self._opsets, self._outer = graph, opsets, outer
@@ -46,13 +46,13 @@ class Graph:
         )
 
     def value(self, name: str, known: dict[str, Any], sizes: dict[int | str, int] | None = None) -> Any:
-        """None unless it follows from stored and `known` values, and from the `sizes` of named dimensions."""
+        """A tensor's value, if it follows from stored and `known` values and named `sizes`. Else None."""
         if name not in known:
             known[name] = self._owner(name)._compute(name, known, sizes or {})
         return known[name]
 
     def origins(self, name: str) -> set[Origin]:
-        """Of its elements, whatever decides its shape."""
+        """Where a tensor's elements come from, whatever decides its shape."""
         owner = self._owner(name)
         if name not in owner._origins:
             owner._origins[name] = owner._trace(name)

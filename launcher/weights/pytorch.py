@@ -85,14 +85,14 @@ def _candidates(names: Collection[str], read: Callable[[str], Any]) -> list[Cand
 
 
 def _assumptions(parts: Parts, others: list[str]) -> Iterator[str]:
-    """A state dict has no equations. It is known only if it has just what PyTorch's own modules have."""
+    """Yields what must be assumed, since a state dict has no equations. Refuses parts that PyTorch lacks."""
     match = _NAME.fullmatch(next(iter(parts[min(parts)].values())))
     assert match
     scope, is_cell = match[1], match[4] is None
     beside = [name for name in others if name.startswith(scope)]
 
     def is_part(name: str) -> bool:
-        """The rest of a model may follow a mere `enc_`, or be in modules beside a whole LSTM."""
+        """Whether an array is part of the cell. Others may share a mere `enc_`, or be in sibling modules."""
         is_in_module = scope[-1:] in "./" and (is_cell or not re.search("[./]", name))
         return is_in_module or bool(_PART_OF_A_CELL.search(name))
 

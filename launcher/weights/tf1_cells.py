@@ -1,4 +1,4 @@
-"""Holding a TF1 graph's ops against the equations of its cells. What is not matched in full is refused."""
+"""Matching a TF1 graph's ops against the equations of its cells. What does not match in full is refused."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -86,7 +86,7 @@ def gru_step(graph: Graph, product: Op, bias: str, candidate: Sequence[str]) -> 
 def check_surroundings(
     graph: Graph, step: Step, below: Sequence[Step], above: Sequence[Step]
 ) -> Iterator[str]:
-    """Yields what has to be assumed."""
+    """Refuses wrappers that change a cell's result, and yields what has to be assumed."""
     for mixed in _mixed_with(graph, step.after[0], _REACH):
         if mixed == step.x:
             raise refuse("its input added to its output, as by ResidualWrapper or HighwayWrapper")

@@ -1,4 +1,4 @@
-"""A saved TF1 graph's forward ops, with its loops and functions laid flat. It is read, and never run."""
+"""A saved TF1 graph's forward ops, with its loops and functions inlined. It is read, and never run."""
 
 import re
 from collections import defaultdict
@@ -48,7 +48,7 @@ class Op:
 
 
 class Graph:
-    """Tensors are those of the ops that make their values. Dropout counts as off."""
+    """The graph, seen through identities and other ops that only pass a value on. Dropout counts as off."""
 
     def __init__(self, meta_graph: Any) -> None:
         self._functions = {each.signature.name: each for each in meta_graph.graph_def.library.function}
@@ -96,7 +96,7 @@ class Graph:
                 yield self._functions[op.attr[key].func.name], op.given[skipped:]
 
     def _call(self, function: Any, given: list[Tensor], is_loop: bool) -> None:
-        """What a loop carries becomes a Merge of its first and its next value, as in TF1's own loops."""
+        """Inlines a function. A loop variable becomes a Merge of its first and next value, as in TF1."""
         names = [each.name for each in function.signature.input_arg]
         arguments = {
             name: Op(name, "Identity", given=[each]) for name, each in zip(names, given, strict=False)

@@ -144,7 +144,7 @@ class KubernetesBackend(Backend):
         return pod
 
     def _make_anew(self, machine: str, earlier: int, is_wanted: Callable[[], bool]) -> Pod:
-        """Its forerunner may count against a quota for a moment longer."""
+        """Creates a replacement pod. It retries, since the old pod may still count against a quota."""
         deadline = time.monotonic() + _QUOTA_FREES_S
         while True:
             try:

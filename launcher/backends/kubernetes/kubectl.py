@@ -46,7 +46,7 @@ class Kubectl:
             raise LaunchError("`backend: kubernetes` needs kubectl; install it, and put it on the PATH")
         # Never --request-timeout: with it, kubectl in a pod no longer finds its service account.
         self.command = ["kubectl", *([f"--context={settings.context}"] if settings.context else [])]
-        self.group = 0  # of processes. It is not the terminal's, so Ctrl-C reaches us alone.
+        self.group = 0  # kubectl's process group. It is not the terminal's, so Ctrl-C reaches us alone.
         self.namespace = settings.namespace or self._default_namespace()
         self.command.append(f"--namespace={self.namespace}")
 
@@ -79,7 +79,7 @@ class Kubectl:
         return [json.loads(line) for line in made.splitlines()]
 
     def check_rights(self, with_services: bool) -> None:
-        """Now, since some are not used before the run is well under way."""
+        """Checks our RBAC rights up front, since some are not used until the run is well under way."""
         needed = [right for right in RIGHTS if with_services or right.resource != "services"]
         answers = self.create([right.review(self.namespace) for right in needed], "--validate=false")
         lacking = [
@@ -92,7 +92,7 @@ class Kubectl:
             )
 
     def _default_namespace(self) -> str:
-        """The kubeconfig's, or inside a pod its own."""
+        """The namespace of the kubeconfig, or inside a pod that pod's own."""
         nothing = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "none"}}
         return str(self.create([nothing], "--dry-run=client", "--validate=false")[0]["metadata"]["namespace"])
 

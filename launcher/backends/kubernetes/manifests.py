@@ -60,7 +60,7 @@ RIGHTS = [
 
 
 def patience_s(spec: Spec) -> float:
-    """How long a run outlives its launcher's last word."""
+    """How long the pods go on after the launcher's last message."""
     return _PATIENCE * spec.freeze_timeout
 
 
@@ -69,7 +69,7 @@ def python(spec: Spec) -> str:
 
 
 def tasks(spec: Spec) -> list[plan.Task]:
-    """Each has a host of its own, whose name is fit for a pod."""
+    """The planned tasks. Each has a host of its own, whose name is valid for a pod."""
     stems: dict[str, str] = {}
     for number, job in enumerate(spec.cluster):
         stem = job.lower().replace("_", "-")[:24]
@@ -83,7 +83,7 @@ def tasks(spec: Spec) -> list[plan.Task]:
 
 
 def asks_for_gpus(pod: Manifest) -> bool:
-    """Whether its task does. A claim for any device counts, since its kind is not in the manifest."""
+    """Whether the task's container asks for GPUs. Any device claim counts, since its kind is not stated."""
     resources = _task_container(pod).get("resources") or {}
     amounts = (resources.get("requests") or {}) | (resources.get("limits") or {})
     is_counted = any(_GPU_RESOURCE.search(name) and str(amount) != "0" for name, amount in amounts.items())
@@ -156,7 +156,7 @@ class Manifests:
         return _with_task(whole, {"env": [{"name": _VISIBLE_GPUS, "value": "void"}]})
 
     def _security_context(self) -> Manifest:
-        """As the "restricted" level demands. The kubelet cannot tell from a name that a user is not root."""
+        """What the "restricted" Pod Security level demands. The kubelet needs the user as a number."""
         context = {"runAsNonRoot": True, "runAsUser": _USER, "seccompProfile": {"type": "RuntimeDefault"}}
         if (self._users_part["spec"].get("securityContext") or {}).get("runAsUser", _USER) is None:
             return context  # A cluster that picks the user, as OpenShift does, picks the group too.
@@ -197,7 +197,7 @@ class Manifests:
         }
 
     def _service(self, task: plan.Task) -> Manifest:
-        """A new pod has a new IP address, and the tasks that go on know only the old one."""
+        """A Service that gives a task a fixed address, since a replacement pod gets a new one."""
         return {
             "apiVersion": "v1",
             "kind": "Service",
@@ -212,7 +212,7 @@ def _quantity(count: int) -> str:
 
 
 def _task_container(pod: Manifest) -> Manifest:
-    """Admission may put other containers before it."""
+    """The task's container. Admission webhooks may put other containers before it."""
     return next((each for each in pod["spec"]["containers"] if _name(each) == CONTAINER), {})
 
 
@@ -221,7 +221,7 @@ def _with_task(pod: Manifest, container: Manifest) -> Manifest:
 
 
 def _without_gpus(pod: Manifest) -> Manifest:
-    """Those that `kubernetes.pod` gives to every pod."""
+    """Removes the GPUs that `kubernetes.pod` gives to every pod."""
     resources = _task_container(pod).get("resources") or {}
     removed = {
         kind: dict.fromkeys(filter(_GPU_RESOURCE.search, resources[kind]))
@@ -232,7 +232,7 @@ def _without_gpus(pod: Manifest) -> Manifest:
 
 
 def _as_manifest(pod: Manifest) -> Manifest:
-    """The keys of a pod's spec may stand without `spec`. A container with no image is the task's."""
+    """`kubernetes.pod` as a manifest. `spec` may be left out, and a container with no image is the task's."""
     pod = copy.deepcopy(pod)
     inner = {
         key: value for key, value in pod.items() if key not in ("apiVersion", "kind", "metadata", "spec")
@@ -247,7 +247,7 @@ def _as_manifest(pod: Manifest) -> Manifest:
 
 
 def _away_from(nodes: Collection[str]) -> Manifest:
-    """Kubernetes takes a minute to notice that a node is gone."""
+    """An affinity that avoids these nodes, since Kubernetes takes a minute to notice that one is gone."""
     fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
     terms = [{"weight": 100, "preference": {"matchFields": fields}}]
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}
@@ -255,7 +255,7 @@ def _away_from(nodes: Collection[str]) -> Manifest:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """A null removes a key. Lists are joined, and items with the same name are merged."""
+    """Merges two manifests. A null removes a key, lists are joined, and items of one name are merged."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         both = ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
         return {key: value for key, value in both.items() if value is not None}

@@ -17,7 +17,7 @@ _SLOW_S = 3
 
 
 class Pod:
-    """Answers may overtake each other, so a pod only moves forward."""
+    """A pod's known state. Answers may arrive out of order, so it only moves forward."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.name: str = manifest["metadata"]["name"]
@@ -52,7 +52,7 @@ class Pods:
         return self.by_name.setdefault(manifest["metadata"]["name"], Pod(manifest))
 
     def doubt(self) -> None:
-        """Ask afresh, since the watch may be as dead as whatever raised the doubt."""
+        """Has the pods listed again, since the watch may have died with whatever connection broke."""
         self._is_doubted.set()
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class Pods:
             self._is_closed.wait(1)
 
     def _list(self) -> str | None:
-        """The version from which to watch."""
+        """Lists the pods, and returns the resource version from which to watch. None if that failed."""
         began, known = time.monotonic(), list(self.by_name.values())
         try:
             listed = self._kubectl.list("pods", self._query)

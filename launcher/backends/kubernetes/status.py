@@ -29,10 +29,10 @@ _DISRUPTIONS = {
 
 
 class Outlook(enum.Enum):
-    PASSING = enum.auto()  # worth `start_timeout`
+    PASSING = enum.auto()  # It is waited for until `start_timeout`.
     SCALING = enum.auto()  # An autoscaler is adding a node.
-    PULLING = enum.auto()  # which takes as long as it takes
-    DOUBTFUL = enum.auto()  # worth a short wait
+    PULLING = enum.auto()  # An image is being pulled, with no time limit.
+    DOUBTFUL = enum.auto()  # It is waited for briefly.
     HOPELESS = enum.auto()
 
 
@@ -66,7 +66,7 @@ def ending(pod: Manifest) -> str | None:
 
 
 def obstacle(pod: Manifest, events: Sequence[Manifest]) -> Obstacle:
-    """`events` are its own, the oldest first."""
+    """Why a pod is not running yet. `events` are the pod's, the oldest first."""
     status, last = pod["status"], events[-1] if events else {}
     if (scheduling := _condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return _lack_of_a_node(pod, _line(scheduling), events)
@@ -81,7 +81,7 @@ def obstacle(pod: Manifest, events: Sequence[Manifest]) -> Obstacle:
 
 
 def time_of(event: Manifest) -> str:
-    """When it last happened, to the second. Such texts sort by time."""
+    """When an event last happened, to the second, as a text that sorts by time."""
     return str(event.get("lastTimestamp") or event.get("eventTime") or "")[:19]
 
 

@@ -55,7 +55,7 @@ class Tunnel:
             self._discard(self._pod, is_cut_off and not self._pod.ending)
 
     def broken_s(self) -> float | None:
-        """Only the time in which the API server did answer."""
+        """How long the line has been broken while the API server was reachable. None if it works."""
         if (since := self._broken_at) is None:
             return None
         return max(0, self._pods.reached_at - max(since, self._pods.missed_at))
@@ -89,7 +89,7 @@ class Tunnel:
             raise LaunchError(f"the pod {pod.name} {pod.ending}")
 
     def _connect(self, pod: Pod, began: float) -> str:
-        """Returns with kubectl's last words when the connection is over."""
+        """Runs one `kubectl exec` until its connection ends, and returns its last line of stderr."""
         command = [manifests.python(self._spec), "-IS", "-c", keeper.HAND_OVER]
         arguments = ["exec", "--stdin", pod.name, f"--container={manifests.CONTAINER}", "--", *command]
         with tempfile.TemporaryFile() as errors:

@@ -34,7 +34,7 @@ class Patience:
         self._doubted_since: dict[str, float] = {}
 
     def spend(self, seconds: float, obstacles: Mapping[str, Obstacle]) -> None:
-        """`obstacles` are by pod. Raises LaunchError once one of them has lasted too long."""
+        """Counts waiting time. `obstacles` are by pod. Raises LaunchError once one lasts too long."""
         outlooks = {each.outlook for each in obstacles.values()}
         self._scaling_s += seconds * (Outlook.SCALING in outlooks)
         is_scaling = Outlook.SCALING in outlooks and self._scaling_s < _NEW_NODE_S
@@ -57,7 +57,7 @@ class Patience:
 def until_running(
     pods: Sequence[Pod], kubectl: Kubectl, spec: Spec, keep_waiting: Callable[[str], bool]
 ) -> None:
-    """Or until the wait is called off."""
+    """Waits until all the pods run, or until `keep_waiting` returns False."""
     began = looked = asked = time.monotonic()
     patience = Patience(spec.start_timeout, any(manifests.asks_for_gpus(pod.manifest) for pod in pods))
     events: dict[str, list[Manifest]] = {}
@@ -86,7 +86,7 @@ def _news(obstacle: Obstacle, obstacles: Mapping[str, Obstacle]) -> str:
 
 
 def _events(kubectl: Kubectl) -> dict[str, list[Manifest]]:
-    """They only add detail, so the right to list them is not demanded."""
+    """The pods' events, by pod. They only add detail, so the right to list them is not demanded."""
     by_pod = defaultdict(list)
     with contextlib.suppress(LaunchError):
         events = kubectl.list("events", "fieldSelector=involvedObject.kind=Pod")["items"]

@@ -55,7 +55,7 @@ class SlurmBackend(RemoteBackend):
         super().revisit(machines, waiter)
 
     def task_env(self, task: Task, planned: list[Task]) -> dict[str, str]:
-        """As under a plain srun, for scripts that choose a seed or a file by their rank."""
+        """The rank variables of a plain srun, for scripts that choose a seed or a file by their rank."""
         if task.machine == LOCALHOST:
             return {}
         ranked = [each for each in planned if each.job]
@@ -75,12 +75,12 @@ class SlurmBackend(RemoteBackend):
             self._salloc.release()
 
     def _on_host(self, machine: str, command: list[str]) -> list[str]:
-        """One agent stands for all the tasks of its node, so it gets all that the job has there."""
+        """An srun of one agent. It runs all the node's tasks, so it gets all that the job has there."""
         assert self._job
         gres = node.step_options(self._gpus_as_total) if (node := self._nodes.get(machine)) else []
         return srun(self._job, [machine], ["--whole", *gres], command)
 
     def _remote_name(self, name: str, host: Hello) -> str:
-        """A NodeName need not be a host's name."""
+        """The node's address, since a NodeName need not be a host name."""
         address = self._nodes[name].address if name in self._nodes else name
         return host.hostname if Address(address).is_loopback else address

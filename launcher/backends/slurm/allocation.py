@@ -16,7 +16,7 @@ HETEROGENEOUS = (
 
 
 class Node(NamedTuple):
-    """The job's share of one."""
+    """The job's share of one node."""
 
     cpus: int
     memory: int  # in bytes
@@ -28,7 +28,7 @@ class Node(NamedTuple):
         return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^,:]+:)?(\d+)(?=,|$)", self.gres)))
 
     def step_options(self, as_total: bool = False) -> list[str]:
-        """For a step on this node alone that takes all of its generic resources."""
+        """srun's options for a step on this node alone that takes all of its generic resources."""
         held = list(filter(None, self.gres.split(",")))
         gpus = [each.removeprefix("gpu:") for each in held if as_total and each.startswith("gpu:")]
         others = [each for each in held if not (as_total and each.startswith("gpu:"))]
@@ -37,7 +37,7 @@ class Node(NamedTuple):
 
 
 def needs_gpus_as_total(job: SlurmJob, nodes: Mapping[str, Node]) -> bool:
-    """Releases differ where a job's nodes have different GPUs, so a step is tried.
+    """Whether steps need `--gpus` in place of `--gres`. If nodes differ in GPUs, a step is tried.
 
     22.05 refuses `--gres=gpu:3` at once if another node has fewer, and takes `--gpus=3`. 24.11 takes the
     former, and can leave a step with the latter waiting for ever.
@@ -62,7 +62,7 @@ def nodes_of(job: SlurmJob) -> dict[str, Node]:
 
 
 def node_groups(job: str, shown: str) -> list[tuple[str, Node]]:
-    """An array's last element has the array's own id, so Slurm shows its siblings with it."""
+    """Parses `scontrol show job`. For an array's last element, Slurm also shows its siblings."""
     record = next(
         (each for each in re.split(r"^JobId=", shown, flags=re.M) if each.startswith(f"{job} ")), ""
     )
@@ -75,13 +75,13 @@ def node_groups(job: str, shown: str) -> list[tuple[str, Node]]:
 
 
 def _count(ids: str) -> int:
-    """Of `0,6-7`."""
+    """The number of ids in a list such as `0,6-7`."""
     ranges = (each.split("-") for each in ids.split(","))
     return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
 
 
 def _as_option(gres: str) -> str:
-    """Of `gpu:a100:2(IDX:0,2),nic(CNT:1)`."""
+    """Turns scontrol's `gpu:a100:2(IDX:0,2),nic(CNT:1)` into a value for `--gres`."""
     counted = re.sub(r"(?::\d+\w?)?\(CNT:(\w+)\)", r":\1", gres.strip())
     held = [each for each in re.sub(r"\([^)]*\)", "", counted).split(",") if each and not each.endswith(":0")]
     return ",".join(held)

@@ -21,7 +21,7 @@ _OF_OUR_STEP = ("STEP_NUM_TASKS", "STEP_NUM_NODES", "STEP_NODELIST", "STEP_TASKS
 
 
 class SlurmJob(NamedTuple):
-    """Each cluster numbers its own jobs, so an id alone may mean somebody else's."""
+    """A job's id and its cluster. Each cluster numbers its own jobs, so an id alone is ambiguous."""
 
     id: str
     cluster: str = ""  # Empty for this machine's own, since naming one needs Slurm's database.

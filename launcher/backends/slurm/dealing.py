@@ -60,7 +60,7 @@ def deal(spec: Spec, nodes: Mapping[str, Node]) -> list[str]:
 
 
 def _listed_loads(spec: Spec, nodes: Mapping[str, Node]) -> dict[str, _Load]:
-    """With the tasks whose hosts the spec lists."""
+    """Each node's load from the tasks whose hosts the spec lists."""
     loads = {name: _Load(node) for name, node in nodes.items()}
     for name, job in spec.cluster.items():
         for address in () if isinstance(job.tasks, int) else job.addresses:
@@ -70,7 +70,7 @@ def _listed_loads(spec: Spec, nodes: Mapping[str, Node]) -> dict[str, _Load]:
 
 
 def _fits(spec: Spec, nodes: Mapping[str, Node], counted: Sequence[str], dealt: Sequence[str]) -> bool:
-    """Where Slurm does not count GPUs, each host checks its own."""
+    """Whether each node has the GPUs for its tasks. If Slurm counts none, each host checks its own."""
     loads = _listed_loads(spec, nodes)
     for name, node in zip(counted, dealt, strict=True):
         loads[node].add(spec.cluster[name], False)
@@ -81,7 +81,7 @@ def _fits(spec: Spec, nodes: Mapping[str, Node], counted: Sequence[str], dealt: 
 def _greedily(
     spec: Spec, nodes: Mapping[str, Node], counted: Sequence[str], prefer: _Preference
 ) -> list[str]:
-    """The largest tasks choose first."""
+    """Assigns each task the node that `prefer` ranks first, beginning with the largest tasks."""
     loads, dealt = _listed_loads(spec, nodes), [""] * len(counted)
     jobs, sharing = spec.cluster, {name: _shares_gpus(spec, nodes, name) for name in spec.cluster}
     sizes = {name: (job.gpus or 0, sharing[name], job.threads or 1) for name, job in jobs.items()}
@@ -95,7 +95,7 @@ def _greedily(
 
 
 def _emptiest(load: _Load, job: Job, shares_gpus: bool) -> tuple[float, ...]:
-    """A node with room, then one that is still idle, then the one that gives the task the largest share."""
+    """Prefers a node with room, then an idle one, then the one that gives the task the largest share."""
     node, threads = load.node, load.threads + (job.threads or 1)
     gpus = load.gpus + job.gpus if job.gpus else (load.gpu_users + 1) * shares_gpus
     return (
@@ -111,13 +111,13 @@ def _emptiest(load: _Load, job: Job, shares_gpus: bool) -> tuple[float, ...]:
 
 
 def _tightest(load: _Load, job: Job, shares_gpus: bool) -> tuple[float, ...]:
-    """For tasks of several sizes, which an even spread can leave with no room."""
+    """Prefers the best fit of GPUs. An even spread of tasks of several sizes can leave one no room."""
     spare = load.node.gpus - load.gpus - job.gpus if job.gpus else 0
     return (spare if spare >= 0 else math.inf, *_emptiest(load, job, shares_gpus))
 
 
 def _shares_gpus(spec: Spec, nodes: Mapping[str, Node], name: str) -> bool:
-    """Once a job asks for GPUs, the others get none."""
+    """Whether a job's tasks share their nodes' GPUs. Once any job asks for GPUs, the others get none."""
     is_open = spec.cluster[name].gpus is None and name not in BACKGROUND_JOBS
     has_gpus = any(node.gpus for node in nodes.values())
     return is_open and has_gpus and not any(job.gpus for job in spec.cluster.values())

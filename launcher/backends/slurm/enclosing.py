@@ -27,7 +27,7 @@ def job() -> SlurmJob | None:
 
 
 def step(of: SlurmJob) -> Step | None:
-    """Slurm is asked, since a batch job inherits the variables of the step in which it was submitted."""
+    """The step that we run in, by squeue: a batch job inherits the variables of the submitting step."""
     if not (0 <= (step_id := number("STEP_ID", -1)) < _FIRST_SPECIAL_STEP):
         return None
     listed = ask("squeue", "--noheader", "--steps", f"--jobs={of.id}", "--format=%i", clusters=of.cluster)

@@ -29,7 +29,7 @@ _ENDS_S = 5
 
 
 class Salloc:
-    """It alone knows for sure which cluster has the request, so it alone withdraws it."""
+    """The salloc process. Only it knows which cluster has the request, so only it cancels that."""
 
     def __init__(self, spec: Spec) -> None:
         if ":" in spec.slurm.flags:
@@ -52,7 +52,7 @@ class Salloc:
         )
 
     def wait(self, keep_waiting: Callable[[str], bool]) -> SlurmJob | None:
-        """Until the nodes are granted. None if the wait is called off."""
+        """Waits until the nodes are granted. Returns None if the wait is cancelled."""
         output = self._process.stdout
         assert output
         said, place, pause_s, next_poll = "", "", 1.0, 0.0

@@ -64,7 +64,7 @@ def _wait_for_marker(name: str) -> None:
 
 
 def _find(command: list[str]) -> psutil.Process | None:
-    """Not a subshell of it, which has the same command line for a moment after a fork."""
+    """The process with this command line, and not a subshell, which has it too just after a fork."""
     found = [
         each
         for each in psutil.process_iter(["cmdline", "uids", "ppid"])

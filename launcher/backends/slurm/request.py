@@ -26,7 +26,7 @@ def options(spec: Spec, counts_memory: bool = True) -> list[str]:
 
 
 def clusters(flags: Sequence[str], env: Mapping[str, str]) -> str:
-    """Those that salloc may choose from. Empty for this machine's own."""
+    """The clusters that salloc may choose from. Empty for this machine's own."""
     found = env.get("SLURM_CLUSTERS") or env.get("SALLOC_CLUSTERS") or ""
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
         if named := re.fullmatch(r"-M(.*)|--clusters?(?:=(.*))?", flag):
@@ -35,7 +35,7 @@ def clusters(flags: Sequence[str], env: Mapping[str, str]) -> str:
 
 
 def _implied(spec: Spec, counts_memory: bool) -> dict[str, int | str]:
-    """What the fullest node needs. Where `flags` speaks of a resource, it alone decides."""
+    """The options that the fullest node needs. A resource that `flags` names is left to `flags`."""
     nodes: dict[str, list[Job]] = defaultdict(list)
     for task in plan.tasks(spec, [f"node-{number}" for number in range(spec.slurm.nodes)]):
         if task.job and task.machine != LOCALHOST:

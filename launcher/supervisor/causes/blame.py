@@ -26,7 +26,7 @@ class Fault:
     consequence: bool = False
     traceback: str = ""
     diagnosis: str | None = None
-    is_scripts_own: bool = False  # it would only happen again
+    is_scripts_own: bool = False  # A restart would only repeat it.
     is_hang: bool = False
     is_eviction: bool = False  # The task is still there, for the grace period.
     stacks: str = ""

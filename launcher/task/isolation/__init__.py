@@ -31,7 +31,7 @@ _NEEDS = (
 
 
 def enter_or_refuse(spawn: Spawn, channel: Channel) -> None:
-    """Before the task has a second thread, and before any of the user's code."""
+    """Isolates the trial, or exits. Call it before a second thread starts, and before the user's code."""
     try:
         if not enter(spawn):
             channel.send(Notice(f"{_LIMITED}."))
@@ -42,7 +42,7 @@ def enter_or_refuse(spawn: Spawn, channel: Channel) -> None:
 
 
 def enter(spawn: Spawn) -> bool:
-    """Returns whether the trial may write anywhere. A host's tasks all see the same files."""
+    """Isolates the trial, and returns whether it may write anywhere. A host's tasks share one view."""
     assert spawn.trial
     if sys.platform != "linux":
         raise OSError("this is not Linux")

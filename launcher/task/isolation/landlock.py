@@ -24,7 +24,7 @@ _METADATA_CALLS = {
 
 
 def lack() -> str:
-    """Why this system cannot do it, if so."""
+    """Why Landlock cannot be used on this system, or nothing if it can."""
     if platform.machine() not in _METADATA_CALLS:
         return f"Landlock is not supported on {platform.machine()}"
     try:

@@ -7,7 +7,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: object) -> int:
-    """Raises OSError as `os` would."""
+    """Calls a function of the C library, and raises OSError as `os` would."""
     result: int = getattr(_libc, name)(
         *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     )

@@ -135,7 +135,7 @@ class Mirror:
         return (target := path.readlink()).is_absolute() and not target.is_relative_to(self._root)
 
     def _replace_link(self, link: Path, keeps: bool = True, known: tuple[str, ...] = ()) -> None:
-        """`known` entries stand in for those of a folder that may be entered but not listed."""
+        """Replaces a link with a copy or a folder of links. `known` lists a folder that cannot be read."""
         real, new = link.readlink(), self._root.with_name(f"new-{os.getpid()}-{threading.get_ident()}")
         if real.is_dir():
             names = os.listdir(real) if os.access(real, os.R_OK) or not known else known

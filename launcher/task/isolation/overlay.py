@@ -73,7 +73,7 @@ def join(pid: int, folder: Path, cwd: Path) -> None:
 
 
 def _rename(original: hooks.Function, src: Any, dst: Any, **folders: Any) -> None:
-    """Copies where it must. Without root, a folder cannot be renamed, nor a file moved between overlays."""
+    """Renames, or copies: without root, a folder cannot be renamed, nor a file moved between overlays."""
     try:
         original(src, dst, **folders)
     except OSError as error:
@@ -90,7 +90,7 @@ def _rename(original: hooks.Function, src: Any, dst: Any, **folders: Any) -> Non
 
 
 def _unshare() -> bool:
-    """Returns whether that took a user namespace. The user keeps their id in it."""
+    """Enters a mount namespace. Returns whether it needed a user namespace, where the uid is kept."""
     with contextlib.suppress(PermissionError):
         call("unshare", _NEW_MOUNTS)
         return False
@@ -228,5 +228,5 @@ class _Root:
         target = bytes(self._inside(path))
         try:
             call("syscall", _MOUNT_SETATTR, _AT_CWD, target, _AT_RECURSIVE, change, len(change))
-        except OSError as error:  # Not one that a caller passes over: the mount is there, and writable.
+        except OSError as error:  # Callers ignore some OSErrors, and this mount is there and writable.
             raise RuntimeError(f"{path} cannot be made read-only: {error}") from error

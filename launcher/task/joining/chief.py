@@ -1,4 +1,4 @@
-"""Tasks start together, so a worker asks for its chief just too early, and would then sleep for 30 s."""
+"""Shortening a worker's wait for its chief. Started together, it asks too early and would sleep 30 s."""
 
 from typing import Any
 

@@ -24,7 +24,7 @@ def install(channel: Channel, on_joined: Callable[[], None]) -> None:
 
 
 def around_joining(wrapper: Callable[[Callable[[], None], Any], None]) -> None:
-    """`wrapper` gets the call that joins, and the ServerDef, which it may change first."""
+    """Wraps each join. `wrapper` gets the call that joins, and the ServerDef, which it may change."""
     import tensorflow as tf
 
     from launcher.internals.collectives import CHUNK_BYTES
@@ -42,7 +42,7 @@ def around_joining(wrapper: Callable[[Callable[[], None], Any], None]) -> None:
 
 
 def _make_client_reachable(server: Any) -> None:
-    """connect_to_cluster lists its caller as `localhost`, which tasks on other hosts would dial in vain."""
+    """Gives the client a real address. connect_to_cluster lists it as `localhost`, useless to other hosts."""
     peers = [text for job in server.cluster.job for text in job.tasks.values()]
     for own in (job.tasks for job in server.cluster.job if job.name == server.job_name == "localhost"):
         own[server.task_index] = as_seen_by(peers, own[server.task_index])

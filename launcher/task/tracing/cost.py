@@ -20,7 +20,7 @@ class Cost(NamedTuple):
     is_open_ended: bool  # it has such a loop
 
     def likely_ops(self, last_ns: int) -> float:
-        """An estimate for one call. `last_ns` is how long the last untraced call took, or 0."""
+        """The estimated ops of one call. `last_ns` is how long the last untraced call took, or 0."""
         if not self.is_open_ended:
             return self.ops
         return max(self.ops, last_ns / _FASTEST_OP_NS) if last_ns else float("inf")
@@ -79,7 +79,7 @@ def _of_ops(ops: Iterable[Any], free: Iterable[str] = _FREE) -> Cost:
 
 
 def _trips(loop: Any) -> int | None:
-    """The least bound of a condition such as `i < n`, if it is fixed."""
+    """A loop's trip count: the smallest constant bound in a condition such as `i < n`, if any."""
     condition = inner_graphs(loop)[0]
     outer = {inner.name: tensor for inner, tensor in zip(condition.inputs, loop.inputs, strict=False)}
     ops = condition.get_operations()

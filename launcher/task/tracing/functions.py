@@ -41,7 +41,7 @@ def install(recorder: Recorder) -> None:
 
 
 def before_graph(concrete: Any) -> None:
-    """For a graph that the step under way runs by other means than a call."""
+    """Notes a graph that the current step runs by other means than calling it."""
     if timed := local.pace.call:
         _note_graph(timed, concrete)
 

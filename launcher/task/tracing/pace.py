@@ -56,7 +56,7 @@ main = local.pace
 
 
 class _Disturbance:
-    """A call was slowed by a trace if one is under way when it begins, or if `count` changes meanwhile."""
+    """Tells traced calls: one was slowed if it began while profiling, or if `count` changed during it."""
 
     count = 0
     is_profiling = False
@@ -67,7 +67,7 @@ disturbance = _Disturbance()
 
 @contextlib.contextmanager
 def untimed() -> Iterator[None]:
-    """For Session calls that are not the job's own."""
+    """Leaves the block's Session calls untimed, since they are not the job's own."""
     pace = local.pace
     before, pace.is_untimed = pace.is_untimed, True
     try:

@@ -88,7 +88,7 @@ class Profiler:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def install(self) -> None:
-        """A process has one profiler. If the script wants it, it is the script's from then on."""
+        """Hooks the profiler. A process has only one, so if the script starts it, we stop using it."""
         self._library = ctypes.CDLL(table.PROFILER_SESSION.owner.__file__)
         self._new_session = table.PROFILER_SESSION.get()
 
@@ -118,7 +118,7 @@ class Profiler:
             self._channel.send(WindowReady(order.number, order.open))
 
     def _watch(self) -> None:
-        """Eager code and tf.data record without end, and no graph tells how much."""
+        """Closes a window that is too old or too large. No graph bounds what eager code records."""
         if self._session:
             is_overdue = time.monotonic() - self._opened > LONGEST_WINDOW_S + 1
             if is_overdue or (self._is_bounded and self._memory.is_too_much_to_hold()):

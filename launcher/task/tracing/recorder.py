@@ -60,11 +60,11 @@ class Recorder:
             self.windows.step_abandoned(call)
 
     def add_items(self, step: Step, items: float) -> None:
-        """For calls that have been added already."""
+        """Adds items to calls that have already been recorded."""
         self._late_items.append((step, items))
 
     def record(self, name: str, value: float, step: int | None = None, owner: str = "") -> None:
-        """At a call of `owner`, or else of the most called step; with none, at the metric's own count."""
+        """Records a metric at a call of `owner`, or of the most called step, or else at its own count."""
         if not self._channel.connected:
             return
         if name not in self._metrics and len(self._metrics) >= MOST_NAMES:

@@ -54,5 +54,5 @@ def to_trace(stats: Any, interval: Interval, own_task: str) -> Trace:
 
 
 def producer(input_name: str) -> str:
-    """`^a` and `a:1` both come from the op `a`."""
+    """The op behind an input's name: `^a` and `a:1` both come from `a`."""
     return input_name.lstrip("^").partition(":")[0]

@@ -23,7 +23,7 @@ class Step:
 
 
 class Observer(Protocol):
-    """What hears of each call."""
+    """The observer of each call's start and end."""
 
     def call_began(self, call: "Timed") -> int:
         """Returns the number of the profiler's window that the call is in, or 0."""
@@ -31,13 +31,13 @@ class Observer(Protocol):
     def before_graph(self, call: "Timed", concrete: Any) -> None: ...
 
     def call_ended(self, call: "Timed", before: "Timed | None") -> None:
-        """`before` is the call whose gap this one has ended."""
+        """`before` is the previous call, whose gap ended when this one began."""
 
     def call_abandoned(self, call: "Timed") -> None: ...
 
 
 class Timed:
-    """A span's gap lasts until the same span comes again; any other step's, until its thread's next step."""
+    """One timed call. Its gap lasts until its thread's next step, or for a span until the same span."""
 
     __slots__ = (
         *("began", "call", "disturbed", "ended", "gap", "graph", "grew", "input", "input_before"),
@@ -88,7 +88,7 @@ class Timed:
         self.observer.call_ended(self, before if before and before.pace is pace else None)
 
     def abandon(self) -> None:
-        """It was no step after all: the data had run out."""
+        """Takes the call back. It was no step after all, since the data had run out."""
         self.step.calls -= 1
         self.pace.call, self.pace.ended = None, self.gap
         self.observer.call_abandoned(self)

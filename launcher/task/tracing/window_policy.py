@@ -81,7 +81,7 @@ class Window:
 
 
 class WindowPolicy:
-    """`is_full`, in the methods that take it, says that the profiler has used as much memory as it should."""
+    """Decides when windows open and close. `is_full` says that the profiler has used up its memory."""
 
     def __init__(self, mode: TraceMode, is_lead: bool, now: float) -> None:
         self.state = State.WAITING if is_lead and OP_BUDGET[mode] else State.STOPPED
@@ -94,7 +94,7 @@ class WindowPolicy:
         self._tries: Counter[Step] = Counter()  # windows that were opened for a warm call
 
     def allow(self, has_peers: bool) -> None:
-        """Peers are part of the way through a step when a window opens, so only its second call is whole."""
+        """Allows windows. Peers are in mid-step when one opens, so only its second call is whole."""
         self._least_calls = 1 + has_peers
         if self.state is State.WAITING:
             self.state = State.CLOSED
@@ -121,7 +121,7 @@ class WindowPolicy:
         self.state, self.window.opening_s = State.OPEN, now - self.window.opened
 
     def closed(self, now: float, ops: int, was_read: bool) -> None:
-        """`ops` is how many were sent to the launcher."""
+        """Notes that the window has closed. `ops` is how many were sent to the launcher."""
         window = self.window
         self.traced.update(window.warm_calls if was_read else ())
         self._ops_left -= ops + OPS_FOR_A_CALL * len(window.intervals)
@@ -132,7 +132,7 @@ class WindowPolicy:
         self.state = State.CLOSED if self._ops_left > 0 else State.STOPPED
 
     def end_warm_up(self, call: Call, now: float, is_full: bool) -> list[Order]:
-        """Before a call. Warming up has its own window, since its memory would count as the trace's."""
+        """Closes a window of warm-up calls before a warm one, since their memory would count as its own."""
         window = self.window
         has_only_warmed_up = not window.warm_calls and all(each.is_warming for each in window.under_way)
         if call.call > 1 and self._tries[call.step] < _TRIES_FOR_A_STEP and has_only_warmed_up:
@@ -140,7 +140,7 @@ class WindowPolicy:
         return []
 
     def is_due(self, call: Call, now: float) -> bool:
-        """It changes nothing, so that a call that is not traced needs no lock."""
+        """Whether to open a window. It changes nothing, so that an untraced call needs no lock."""
         if self.state is not State.CLOSED or call.step.is_too_costly:
             return False
         is_new = self._tries[call.step] < _TRIES_FOR_A_STEP and self._wants_more(call.step)
@@ -153,14 +153,14 @@ class WindowPolicy:
         return self.open(now)
 
     def call_began(self, call: Call, start_us: int) -> int:
-        """The number of the window that it is in, or 0."""
+        """Notes a call's start, and returns the number of the window that it is in, or 0."""
         if self.state is not State.OPEN:
             return 0
         self.window.has_steps, self.window.under_way[call] = True, start_us
         return self.window.number
 
     def before_graph(self, call: Call, cost: Cost, weighing_s: float, now: float) -> list[Order]:
-        """The last moment at which tracing a graph can be called off."""
+        """Closes the window if the graph has too many ops. This is the last moment at which it can."""
         self._allowance.spend(weighing_s)
         last_ns = 0 if call.is_warming else call.step.last_ns
         ops = 0 if self._traces_all else cost.likely_ops(last_ns)
@@ -210,7 +210,7 @@ class WindowPolicy:
         return (is_enough and is_between_steps) or calls >= _CALLS_PER_WINDOW * (2 if is_long else 20)
 
     def _wants_more(self, step: Step) -> bool:
-        """One call will do for a step that takes less time than another, such as validation."""
+        """Whether to trace more calls of a step. Only the step that takes most time needs several."""
         if not 0 < self.traced[step] < _CALLS_FOR_A_STEP:
             return not self.traced[step]
         return step is max(list(self.traced), key=lambda each: each.calls * each.last_ns)

@@ -46,12 +46,12 @@ class Windows:
         self._policy.allow(has_peers)
 
     def session_used(self) -> None:
-        """Sessions trace themselves, in more detail."""
+        """Stops opening windows, since Sessions trace themselves, in more detail."""
         if self._policy.state is not State.STOPPED and self._channel.connected:
             self.stop()
 
     def joined(self) -> None:
-        """A program of plain eager ops has no steps, so it gets a window when it joins its cluster."""
+        """Opens a window on joining the cluster, since a program of plain eager ops has no steps."""
         if self._can_profile():
             with self._locked():
                 self._carry_out(self._policy.open(time.monotonic()))
@@ -119,7 +119,7 @@ class Windows:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Waiting for the thread that reads a trace is tracing too."""
+        """Takes the lock. A wait for the thread that reads a trace counts as time spent on tracing."""
         if not self._lock.acquire(blocking=False):
             with pace.tracing():
                 self._lock.acquire()

@@ -121,7 +121,7 @@ def _eager_ops(plane: Any, origin_ns: int, task: str, known: list[Op]) -> Iterat
 
 
 def _size_sums(plane: Any, origin_ns: int, ops: list[Op]) -> None:
-    """A sum's callback leaves an event with its size. A process makes one sum at a time."""
+    """Gives each sum the size from its callback's event. A process makes one sum at a time."""
     keys = {key for key, each in plane.event_metadata.items() if each.name == SUM_EVENT}
     sums = sorted((op for op in ops if is_sum(op.name)), key=lambda op: op.start) if keys else []
     for line in plane.lines if sums else ():

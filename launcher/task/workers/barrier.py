@@ -14,7 +14,7 @@ from launcher.task.workers.store import StoreClient
 
 
 class Purpose(enum.IntEnum):
-    """Why a worker has come. If they differ, those with the lowest value go on alone, and the rest wait."""
+    """Why a worker is at the barrier. If purposes differ, the lowest value proceeds and the others wait."""
 
     PREDICT = 1
     EVALUATE = 2
@@ -25,7 +25,7 @@ class Purpose(enum.IntEnum):
 class Barrier:
     def __init__(self, role: Role, store: StoreClient) -> None:
         self.role, self.store = role, store
-        self.count = 0  # of those that all came to, so it is the same on all
+        self.count = 0  # the barriers that all workers passed together, so it is the same on all
 
     @functools.cached_property
     def group(self) -> Group:
@@ -35,7 +35,7 @@ class Barrier:
         return group
 
     def wait(self, purpose: Purpose, topic: object = None) -> bool:
-        """Waits for the other workers. False if they came for something else; this one then goes alone."""
+        """Waits for the other workers. Returns False if their purposes differ and this one proceeds alone."""
         while True:
             rows = self.group.all_gather_ints([purpose, zlib.crc32(repr(topic).encode())])
             if (rows == rows[0]).all():

@@ -25,7 +25,7 @@ class _Thread(threading.local):
 
 
 class SharedFiles:
-    """The first worker to arrive writes, and waits for nobody, since a script may save on one worker only."""
+    """Elects a writer: the first worker to arrive. It waits for nobody, as the others may not save."""
 
     def __init__(self, barrier: Barrier | None) -> None:
         """With no `barrier`, this is the only process that runs the script."""
@@ -114,7 +114,7 @@ def write_whole(path: str, write: Callable[[str], object]) -> None:
 
 
 def _scratch_name(name: str) -> str:
-    """The name is the same for each write of a file, so the next write clears what a killed one left."""
+    """A file's scratch folder. The name is fixed, so the next write clears what a killed one left."""
     return f".writing-{zlib.crc32(os.fsencode(socket.gethostname() + name)):08x}"
 
 

@@ -42,7 +42,7 @@ def input_bound(account: Account, traced: Mapping[str, Breakdown]) -> Iterator[F
 
 
 def late_for_input(main: Breakdown) -> Iterator[Finding]:
-    """The loop is the lead's, so another task's slow input shows there only as waiting for peers."""
+    """Finds slow input on another task, which the lead's loop shows only as waiting for peers."""
     for task, lateness in main.lateness.items():
         waited_ms = lateness.for_input * main.meeting_ms
         if main.is_warm and lateness.for_input >= _LEAST_SHARE and waited_ms >= _LEAST_MS:
@@ -94,12 +94,12 @@ def _prefetching(kinds: set[str]) -> str:
 
 
 def _kinds(path: str) -> list[str]:
-    """From the pipeline's last stage to this one."""
+    """The kinds of stage in a path, from the pipeline's last stage back to this one."""
     return [re.sub(r"V\d+$", "", stage) for stage in path.split("::")]
 
 
 def _slow_stage(stages: Counter[str], waited_us: float) -> str | None:
-    """Its path. A stage waits for those before it, so the earliest slow one is to blame."""
+    """The slow stage's path. A stage waits for those before it, so the earliest slow one is to blame."""
     longest_us = max(stages.values(), default=0)
     if longest_us <= waited_us / 4:
         return None

@@ -24,7 +24,7 @@ _CURE = "Use ops that treat each row by itself, or move this one to the input pi
 
 
 def not_shared(steps: Sequence[tuple[Sharing, int]], book: StepBook) -> Iterator[Finding]:
-    """`steps` have their microseconds, the longest first."""
+    """Finds steps with much unshared work. `steps` come with their microseconds, the longest first."""
     major = [each for each, us in steps if us >= _MINOR_SHARE * steps[0][1]]
     for sharing in [each for each in major if each.shared_share <= _MOST_SHARED][:_MOST_STEPS]:
         tally = book.by_name().get(sharing.step)

@@ -15,7 +15,7 @@ _PLACE = "`launch place SPEC JOB.py`"
 def find(
     report: Report, account: Account, traced: Mapping[str, Breakdown], main: Breakdown, excused: str
 ) -> list[Finding]:
-    """Each cause once: a finding leaves out those that would only be its consequences."""
+    """The main step's findings. Those that would only be consequences of another are left out."""
     if main.typical.truncated or main.typical.used_gpu:
         return []
     if found := [*_work_on_coordinator(report, main)]:
