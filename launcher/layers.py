@@ -12,7 +12,7 @@ import tensorflow as tf
 from launcher.recurrent import cells, keras_variables
 from launcher.recurrent.dropout import checked_rate
 from launcher.recurrent.forward import Direction, Forward, side_by_side, to_weights
-from launcher.recurrent.placement import Device, Tensor, dealt_out, on, placed
+from launcher.recurrent.placement import Device, Tensor, on, placed, round_robin
 from launcher.weights.layout import GATES, Kind, Recurrent
 
 __all__ = ["GRU", "LSTM"]
@@ -41,7 +41,7 @@ class _Stack(keras.layers.Layer):  # type: ignore[misc]
         if min(sizes, default=0) < 1 or (chunks is not None and chunks < 1):
             raise ValueError("there must be a layer, and units and chunks must be at least 1")
         self.units = sizes[0] if np.ndim(units) == 0 else sizes
-        self.devices = dealt_out(devices, len(sizes))
+        self.devices = round_robin(devices, len(sizes))
         self.dropout, self.seed = checked_rate(dropout), seed
         self.bidirectional, self.chunks = bidirectional, chunks
         self.return_sequences, self.return_state = return_sequences, return_state

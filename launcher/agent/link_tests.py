@@ -49,9 +49,9 @@ class Listeners:
         with sock, contextlib.suppress(OSError):
             _prepare(sock)
             if hmac.compare_digest(_read(sock, len(self._token)), self._token):
-                while (wish := sock.recv(1)) == _PING:
+                while (request := sock.recv(1)) == _PING:
                     sock.sendall(_PING)
-                if wish == _FLOOD:
+                if request == _FLOOD:
                     sock.sendall(_RATE.pack(_rate_of_arrival(sock)))
                     while sock.recv(1 << 20):  # Closing on unread bytes could destroy that answer.
                         pass

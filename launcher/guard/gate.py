@@ -37,7 +37,7 @@ class _Caller:
     sock: socket.socket
     connection: Connection
     listener: int  # its inode
-    door: tuple[socket.AddressFamily, tuple[object, ...]]  # where we can reach that listener
+    address: tuple[socket.AddressFamily, tuple[object, ...]]  # where we can reach that listener
     since: float
 
 
@@ -167,9 +167,9 @@ class Gate:
             return self._drop(caller)
         self._admitted[caller.listener].append(caller)
         if not is_accepting:  # A server accepts only when a connection arrives, so make one and close it.
-            with contextlib.suppress(OSError), socket.socket(caller.door[0]) as knock:
+            with contextlib.suppress(OSError), socket.socket(caller.address[0]) as knock:
                 knock.setblocking(False)
-                knock.connect_ex(caller.door[1])
+                knock.connect_ex(caller.address[1])
 
     def _drop(self, caller: _Caller) -> None:
         self._held.pop(caller, None)

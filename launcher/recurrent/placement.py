@@ -25,7 +25,7 @@ def on(device: Device) -> Any:
     return tf.device(device)
 
 
-def dealt_out(devices: Device | Sequence[Device], count: int) -> list[Device]:
+def round_robin(devices: Device | Sequence[Device], count: int) -> list[Device]:
     places = [devices] if isinstance(devices, str | None) else list(devices) or [None]
     return [places[number % len(places)] for number in range(count)]
 

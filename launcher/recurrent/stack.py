@@ -12,7 +12,7 @@ from launcher.recurrent import cells, tracking
 from launcher.recurrent.chunks import chosen
 from launcher.recurrent.dropout import checked_rate, kept
 from launcher.recurrent.forward import Direction, Forward, to_weights
-from launcher.recurrent.placement import Device, Tensor, Uniform, dealt_out, variable
+from launcher.recurrent.placement import Device, Tensor, Uniform, round_robin, variable
 from launcher.weights.layout import Cell, Kind, Recurrent
 
 
@@ -55,7 +55,7 @@ class _Stack(tf.Module):  # type: ignore[misc]
         self.dropout, self._seed = checked_rate(dropout), seed
         if dropout and len(sizes) == 1:
             warnings.warn("dropout is between layers, so with one layer it does nothing", stacklevel=2)
-        places = dealt_out(devices, len(sizes))
+        places = round_robin(devices, len(sizes))
         self.input_size, self.dtype = input_size, tf.as_dtype(dtype)
         self.time_major, self._chunks = time_major, chunks
         uniform = Uniform(seed, self.dtype)

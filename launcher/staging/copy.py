@@ -23,7 +23,8 @@ _NAMED = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'"=]*[\w-][./][^\s'";:,]*\w)"""
 class Copy:
     """The files to send: the whole project, so that sibling packages import, or else the job's folder.
 
-    What `send` names goes too. Without `has_code`, which servers do not need, only that goes.
+    The project goes if it fits the limits. What `send` names goes too. Without `has_code`, which servers do
+    not need, only that goes.
     """
 
     def __init__(self, source: Source, has_code: bool = True) -> None:

@@ -113,7 +113,7 @@ class Delivery:
                 self._beat()
             shutil.rmtree(arrived, ignore_errors=True)
 
-    def set_aside(self) -> Path | None:
+    def salvage(self) -> Path | None:
         """Abandons the delivery, but moves the complete files to a new folder, which it returns."""
         names = (Path(f"{self.folder}.incomplete-{number}") for number in itertools.count(1))
         kept = next(each for each in names if not os.path.lexists(each))

@@ -61,5 +61,5 @@ class HostFiles:
         """Stops receiving. If the host cannot send the rest later, returns where the whole files are."""
         self._delivery.pause()
         with contextlib.suppress(OSError):
-            return self._delivery.set_aside() if self._delivery.has_begun and not is_lasting else None
+            return self._delivery.salvage() if self._delivery.has_begun and not is_lasting else None
         return None

@@ -92,7 +92,7 @@ def cluster(
                 leading: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
                 if parsed.data_parallel:
                     leading = caller.as_lead(started.addresses, parsed, store, run.send_as_lead, opening)
-                with api.meaning(started.addresses, started.target), ports_opened_by(opening), leading:
+                with api.using(started.addresses, started.target), ports_opened_by(opening), leading:
                     yield started
         finally:
             run.release()

@@ -15,7 +15,7 @@ _held: list[tuple[dict[str, list[str]], str]] = []  # each open `with launcher.c
 
 
 @contextlib.contextmanager
-def meaning(cluster: dict[str, list[str]], target: str) -> Iterator[None]:
+def using(cluster: dict[str, list[str]], target: str) -> Iterator[None]:
     """Inside the block, `connect`, `devices` and `session` refer to this cluster."""
     _held.append((cluster, target))
     try:

@@ -190,17 +190,17 @@ class Breakdown:
     @functools.cached_property
     def lateness(self) -> dict[str, Lateness]:
         """Each task's lateness in an untraced call. All of tracing's overhead may have been that task's."""
-        found, traced_ms = {}, self.meeting_ms + self.traced_ms - self.mean_ms
+        found, traced_ms = {}, self.cycle_ms + self.traced_ms - self.mean_ms
         plain = self.tally.lead_time if self.tally else LeadTime()
         for task, late in lateness.of_samples(self.samples).items():
             own_ms = max(0, late.own * traced_ms - (self.traced_ms - self.mean_ms))
             if plain.calls and task != self.typical.owner:  # The lead has timed its sums in every call.
                 own_ms = min(own_ms, plain.sums / plain.calls / 1000)
-            found[task] = late._replace(own=own_ms / self.meeting_ms)
+            found[task] = late._replace(own=own_ms / self.cycle_ms)
         return found
 
     @property
-    def meeting_ms(self) -> float:
+    def cycle_ms(self) -> float:
         """What lateness is a share of: a call, and the gap after it if that has collectives."""
         gap = self.typical.gap
         return self.mean_ms + (gap.length / 1000 if gap and gap.barriers else 0)

@@ -13,7 +13,7 @@ class Metric:
     def __init__(self) -> None:
         self.series = Thinned()
         self.last: Point | None = None
-        self.spoilt: list[Point] = []  # where each stretch of NaN or infinity begins
+        self.non_finite: list[Point] = []  # where each stretch of NaN or infinity begins
         self.has_steps = True  # not in runs that were stored without them
         self.is_cut = False  # by a restart
 
@@ -23,8 +23,8 @@ class Metric:
         if not is_number(point.value):
             point = point._replace(value=None)
             is_new = self.is_cut or not self.last or self.last.value is not None
-            if is_new and len(self.spoilt) < _MOST_MARKS:
-                self.spoilt.append(point)
+            if is_new and len(self.non_finite) < _MOST_MARKS:
+                self.non_finite.append(point)
         self.series.add(point)
         self.last, self.is_cut = point, False
 
@@ -64,7 +64,7 @@ class MetricBook(dict[str, Metric]):
 
     def not_a_number(self) -> dict[str, list[tuple[float, int | None]]]:
         return {
-            name: [(point.when, metric.step_of(point)) for point in metric.spoilt]
+            name: [(point.when, metric.step_of(point)) for point in metric.non_finite]
             for name, metric in self.items()
-            if metric.spoilt
+            if metric.non_finite
         }

@@ -63,7 +63,7 @@ class Activity:
         self.moved_maps = [op for op in ops if _role(op.type) == "prepares"]
         self.ops = _working(ops, self.waits)
 
-    def deal_out(self, samples: list[Sample]) -> None:
+    def distribute(self, samples: list[Sample]) -> None:
         """Gives each sample the ops, transfers and barriers within it. The samples are in order of time."""
         ends = [sample.end for sample in samples]
 

@@ -79,7 +79,7 @@ def is_number(value: float | None) -> TypeGuard[float]:
     return value is not None and math.isfinite(value)
 
 
-def telling(points: Sequence[Point], stretches: int) -> list[Point]:
+def downsample(points: Sequence[Point], stretches: int) -> list[Point]:
     """Keeps the first point, and of each stretch the lowest, the highest, the first break and the last."""
     width = max(1, math.ceil(len(points) / stretches))
     kept = {0} if points else set()
@@ -103,14 +103,14 @@ class Thinned:
         if self._in_last == self._width:
             if len(self._stretches) == _MOST_POINTS // 2:
                 pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)
-                self._stretches = [telling(one + other, 1) for one, other in pairs]
+                self._stretches = [downsample(one + other, 1) for one, other in pairs]
                 self._width *= 2
             self._stretches.append([])
             self._in_last = 0
         self._in_last += 1
         self._stretches[-1].append(point)
         if len(self._stretches[-1]) > _MOST_POINTS:
-            self._stretches[-1] = telling(self._stretches[-1], 1)
+            self._stretches[-1] = downsample(self._stretches[-1], 1)
 
     def cut(self, point: Point) -> None:
         """Adds a break in the line, which downsampling never moves. Both sides keep their end points."""
@@ -121,4 +121,4 @@ class Thinned:
         return [(point.when, point.value) for point in self.points()]
 
     def points(self) -> list[Point]:
-        return self._earlier + [point for stretch in self._stretches for point in telling(stretch, 1)]
+        return self._earlier + [point for stretch in self._stretches for point in downsample(stretch, 1)]

@@ -59,7 +59,7 @@ def of_trace(trace: Trace, graph: Graph | None, tasks: Sequence[Planned]) -> Sam
     sample.graph, sample.is_warm = graph, call.is_warm
     sample.last_start, sample.truncated = call.start, trace.truncated
     sample.used_gpu = trace.used_gpu
-    Activity(ops, transfers, lambda name, when: None).deal_out([sample])
+    Activity(ops, transfers, lambda name, when: None).distribute([sample])
     return sample
 
 

@@ -58,8 +58,8 @@ class Window:
                     gap = 0, sample.end, step_starts[following]
                     sample.gap = Sample(sample.step, "profiler", self._lead, *gap, sample.tasks, {})
                 _await_remote_work(sample, starts, remote)
-            activity.deal_out(samples)
-            activity.deal_out([sample.gap for sample in samples if sample.gap])
+            activity.distribute(samples)
+            activity.distribute([sample.gap for sample in samples if sample.gap])
             if (
                 peers - shared.workers
                 and len(samples) > 1

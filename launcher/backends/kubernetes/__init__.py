@@ -84,7 +84,7 @@ class KubernetesBackend(Backend):
             self._kubectl.run(*self._lease.deletion, *self._remaining())
             deadline = time.monotonic() + _PODS_END_S
             while self._remaining() and time.monotonic() < deadline:
-                self._pods.doubt()
+                self._pods.refresh()
                 time.sleep(0.02)
             if stuck := self._remaining():  # No node confirms their end.
                 self._kubectl.run(*self._lease.deletion, "--force", *stuck)

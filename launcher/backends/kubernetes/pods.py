@@ -42,26 +42,26 @@ class Pods:
         self.reached_at = self.missed_at = 0.0
         self.by_name: dict[str, Pod] = {}
         self._kubectl, self._query, self._warn = kubectl, f"labelSelector={RUN_LABEL}={run}", warn
-        self._is_doubted, self._is_closed = threading.Event(), threading.Event()
+        self._is_stale, self._is_closed = threading.Event(), threading.Event()
         self._is_away = False
         self._watch: subprocess.Popen[bytes] | None = None
-        for work in (self._keep_watching, self._settle_doubts):
+        for work in (self._keep_watching, self._keep_refreshing):
             threading.Thread(target=work, daemon=True).start()
 
     def add(self, manifest: Manifest) -> Pod:
         return self.by_name.setdefault(manifest["metadata"]["name"], Pod(manifest))
 
-    def doubt(self) -> None:
+    def refresh(self) -> None:
         """Has the pods listed again, since the watch may have died with whatever connection broke."""
-        self._is_doubted.set()
+        self._is_stale.set()
 
     def close(self) -> None:
         self._is_closed.set()
-        self._is_doubted.set()
+        self._is_stale.set()
 
-    def _settle_doubts(self) -> None:
-        while self._is_doubted.wait() and not self._is_closed.is_set():
-            self._is_doubted.clear()
+    def _keep_refreshing(self) -> None:
+        while self._is_stale.wait() and not self._is_closed.is_set():
+            self._is_stale.clear()
             self._list()
             self._is_closed.wait(1)
 

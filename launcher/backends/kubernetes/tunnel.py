@@ -77,7 +77,7 @@ class Tunnel:
             said = self._connect(pod, began)
             pause_s = 0.1 if self._pump.heard > began else min(_LONGEST_PAUSE_S, 2 * pause_s + 0.1)
             self._broken_at = self._broken_at or time.monotonic()
-            self._pods.doubt()
+            self._pods.refresh()
             if "orbidden" in said and self._pump.heard < first:
                 raise LaunchError(f"cannot enter the pod {pod.name}: {said}. See {ROLE}")
             if time.monotonic() - max(first, self._pump.heard) > patience_s and not pod.ending:
@@ -113,6 +113,6 @@ class Tunnel:
         if pod.ending:
             return False
         if self._broken_at:
-            self._pods.doubt()
+            self._pods.refresh()
         is_from_an_outage = began < self._pods.missed_at < self._pods.reached_at
         return time.monotonic() - began < _CONNECT_S and not is_from_an_outage

@@ -47,13 +47,13 @@ def deal(spec: Spec, nodes: Mapping[str, Node]) -> list[str]:
         dealt = _greedily(spec, nodes, counted, preference)
         if _fits(spec, nodes, counted, dealt):
             return dealt
-    wishes = [
+    asked = [
         f"{plural(job.gpus, 'GPU')} for each of {name}'s {plural(len(job.addresses), 'task')}"
         for name, job in spec.cluster.items()
         if job.gpus
     ]
     raise InputError(
-        f"the tasks do not fit the allocation. They ask for {listing(wishes)}, and it has "
+        f"the tasks do not fit the allocation. They ask for {listing(asked)}, and it has "
         f"{listing([f'{node.gpus} on {name}' for name, node in nodes.items()])}. A task's GPUs must be on "
         "one node. Lower `gpus`, or ask Slurm for enough on each node, with --gpus-per-node."
     )

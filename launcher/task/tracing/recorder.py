@@ -14,7 +14,7 @@ from launcher.task.tracing.names import MOST_NAMES, Names
 from launcher.task.tracing.steps import Step, Timed
 from launcher.task.tracing.windows import Windows
 from launcher.text import encodable
-from launcher.timing.series import Point, telling
+from launcher.timing.series import Point, downsample
 
 _STRETCHES_PER_BATCH = 40
 _LONGEST_INTERVAL_S = 2
@@ -98,7 +98,7 @@ class Recorder:
             batch = Steps(self._take_calls(), has_more=not self._has_finished)
             for name, queued in list(self._metrics.items()):
                 if points := [queued.popleft() for _ in range(len(queued))]:
-                    kept, label = telling(points, _STRETCHES_PER_BATCH), encodable(name[:200])
+                    kept, label = downsample(points, _STRETCHES_PER_BATCH), encodable(name[:200])
                     batch.metrics[label] = [(round(batch.time - each.when, 4), each.value) for each in kept]
                     batch.metric_steps[label] = [each.step for each in kept]
                     batch.metric_owners |= {label: self._owners[name]} if self._owners[name] else {}

@@ -44,7 +44,7 @@ def input_bound(account: Account, traced: Mapping[str, Breakdown]) -> Iterator[F
 def late_for_input(main: Breakdown) -> Iterator[Finding]:
     """Finds slow input on another task, which the lead's loop shows only as waiting for peers."""
     for task, lateness in main.lateness.items():
-        waited_ms = lateness.for_input * main.meeting_ms
+        waited_ms = lateness.for_input * main.cycle_ms
         if main.is_warm and lateness.for_input >= _LEAST_SHARE and waited_ms >= _LEAST_MS:
             stage, advice = _diagnosis(main, waited_ms)
             yield Finding(

@@ -112,11 +112,11 @@ def _described(op: OpRow) -> str:
 
 def _late_task(account: Account, main: Breakdown, excused: str) -> Iterator[Finding]:
     for task, (share, _) in main.lateness.items():
-        if main.is_warm and share >= 0.3 and share * main.meeting_ms >= 5 and task != excused:
+        if main.is_warm and share >= 0.3 and share * main.cycle_ms >= 5 and task != excused:
             yield Finding(
                 "straggler",
                 f"{task} keeps the others waiting for {share:.0%} of the step",
-                f"It reaches the collectives {duration(share * main.meeting_ms)} after its peers, and "
+                f"It reaches the collectives {duration(share * main.cycle_ms)} after its peers, and "
                 f"computes for {main.shares[task].compute:.0%} of the step.",
                 "See what else runs on its host, or leave that host out."
                 if task in account.book.workers
