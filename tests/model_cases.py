@@ -352,9 +352,10 @@ def gather_columns(scores, labels):
 
 @by_hand
 def take_along_axis(scores, labels):
-    if IS_LEGACY:
-        raise MissingError("keras.ops")
     return keras.ops.take_along_axis(scores, labels[..., None], 1) ** 2
+
+
+not_with_tf_keras("take_along_axis", "keras.ops")
 
 
 @by_hand
