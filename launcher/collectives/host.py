@@ -19,6 +19,7 @@ import numpy as np
 from launcher.collectives import encoding
 
 SLOT_BYTES = 1 << 22  # the most that is summed at once
+_SMALL_BYTES = 1 << 18  # of all workers' vectors together
 _NUMBER = struct.Struct("q")
 _CREDENTIALS = struct.Struct("iII")
 _BUFFER_BYTES = 1 << 22
@@ -43,7 +44,7 @@ class Host:
     def accept_all(self) -> None:
         memory = os.memfd_create("tf-launch sums")
         try:
-            os.ftruncate(memory, (self._size + 1) * SLOT_BYTES)
+            os.ftruncate(memory, 2 * (self._size + 1) * SLOT_BYTES)
             self._map(memory)
             while len(self._peers) < self._size - 1 and not self._is_closed:
                 (peer := self._socket.accept()[0]).settimeout(None)
@@ -70,15 +71,18 @@ class Host:
         os.close(fds[0])
 
     def all_reduce(self, vector: Any, out: Any, between_hosts: Callable[[Any], Any] | None) -> None:
-        """Each sums one segment, so all get the same bits. Only the leader calls `between_hosts`."""
-        *slots, total = self._slots[:, : vector.nbytes].view(vector.dtype)
+        """All get the same bits. Only the leader calls `between_hosts`."""
+        *slots, total = next(self._banks)[:, : vector.nbytes].view(vector.dtype)
+        if not between_hosts and (self._size == 2 or vector.nbytes * self._size <= _SMALL_BYTES):
+            # Each adds up all of it, which saves a barrier. Otherwise each adds up one segment.
+            slots[self.rank][:] = vector
+            self._barrier(vector.nbytes)
+            return _add(slots, out)
         begin, end = (len(vector) * each // self._size for each in (self.rank, self.rank + 1))
         slots[self.rank][:begin], slots[self.rank][end:] = vector[:begin], vector[end:]
         self._barrier(vector.nbytes)
         slots[self.rank] = vector
-        with np.errstate(all="ignore"):
-            add = functools.partial(np.add, out=total[begin:end])
-            functools.reduce(add, (slot[begin:end] for slot in slots))
+        _add([slot[begin:end] for slot in slots], total[begin:end])
         self._barrier(0)
         if between_hosts:
             if not self.rank:
@@ -116,7 +120,9 @@ class Host:
             raise ConnectionAbortedError
 
     def _map(self, memory: int) -> None:
-        self._slots = np.frombuffer(mmap.mmap(memory, 0), np.uint8).reshape(-1, SLOT_BYTES)
+        # Sums take turns between two banks: a fast worker may begin one while a slow one reads the last.
+        banks = np.frombuffer(mmap.mmap(memory, 0), np.uint8).reshape(2, -1, SLOT_BYTES)
+        self._banks = itertools.cycle(banks)
 
     def _barrier(self, tag: int) -> None:
         """All must bring the same tag."""
@@ -128,6 +134,11 @@ class Host:
             raise RuntimeError("the workers' sums are out of step: they differ in length")
         for peer in () if speaks_first else peers:
             peer.sendall(message, socket.MSG_NOSIGNAL)
+
+
+def _add(vectors: list[Any], out: Any) -> None:
+    with np.errstate(all="ignore"):
+        functools.reduce(functools.partial(np.add, out=out), vectors)
 
 
 def _is_our_user(peer: socket.socket) -> bool:

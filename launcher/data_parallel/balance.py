@@ -1,71 +1,104 @@
 """Splitting each batch by the workers' measured speeds. It changes nothing but the rounding."""
 
 import itertools
+import os
 import statistics
+import sys
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from launcher.collectives.group import Group
 
-_LEAST_STEPS, _LEAST_S = 4, 0.25  # between two measurements
-_LEAST_STEP_US = 5000  # Below this, fixed costs outweigh the rows.
-_IMBALANCE = 1.08  # of a worker's time, against the mean
+_LEAST_STEPS = 2  # between two measurements
+_LEAST_S = {False: 0.05, True: 0.25}  # likewise, by whether a measurement crosses the network
+_LEAST_STEP_S = 0.005  # Below this, fixed costs outweigh the rows.
+_LEAST_GAIN = 0.04  # of a step's time
+_UNITS = 16  # A worker's share is a whole number of these, on average this many, so that shapes come back.
+_FIRST_GUESS_S = 0.02  # for the cost of a new shape
+
+
+class Timing(NamedTuple):
+    """A worker's recent steps, without its waits for the others."""
+
+    median_s: float
+    rows: int  # of that step
+    longest_s: float
 
 
 class Stopwatch:
-    """One worker's time for a row. It leaves out the waiting for the others."""
-
     def __init__(self, group: Group) -> None:
         self._group = group
+        self._cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._samples: list[tuple[float, int]] = []
         self._last = 0.0, 0.0  # when the last step computed
 
     def start(self) -> None:
-        self._began, self._waited_s = time.perf_counter(), self._group.waited_s
+        self._began, self._cpu_s = time.perf_counter(), time.process_time()
+        self._waited_s = self._group.waited_s
 
     def stop(self, rows: int, preparing: tuple[float, float]) -> None:
         """The rows were prepared in that span, part of which has been counted with the step before."""
-        ended = time.perf_counter() - (self._group.waited_s - self._waited_s)
+        now = time.perf_counter()
+        # Other ops may run while a sum waits, so the CPU time is a second lower bound.
+        least_s = min(now - self._began, (time.process_time() - self._cpu_s) / self._cores)
+        ended = max(now - (self._group.waited_s - self._waited_s), self._began + least_s)
         counted = max(0, min(preparing[1], self._last[1]) - max(preparing[0], self._last[0]))
         self._samples.append((ended - self._began + preparing[1] - preparing[0] - counted, rows))
         self._last = self._began, ended
 
-    def all_gather(self) -> list[tuple[int, int]]:
-        """Each worker's median step since the last time: microseconds, and rows."""
-        seconds, rows = statistics.median_low(self._samples)
+    def all_gather(self) -> list[Timing]:
+        """Each worker's steps since the last time."""
+        (seconds, rows), longest_s = statistics.median_low(self._samples), max(self._samples)[0]
         self._samples = []
-        return [
-            (busy, count) for busy, count in self._group.all_gather_ints([int(seconds * 1e6), rows]).tolist()
-        ]
+        table = self._group.all_gather_ints([int(seconds * 1e6) + 1, rows, int(longest_s * 1e6)]).tolist()
+        return [Timing(median / 1e6, rows, longest / 1e6) for median, rows, longest in table]
 
 
 class Balance:
-    def __init__(self, workers: int) -> None:
-        self.shares = [1 / workers] * workers
+    """A share that a worker has had before costs nothing. A new one costs new kernels, even a compilation.
+
+    So the split moves to a new share only once the old one has wasted as much as the last such move cost.
+    """
+
+    def __init__(self, workers: int, spans_hosts: bool = False) -> None:
+        self.workers, self._least_s = workers, _LEAST_S[spans_hosts]
+        self._units = [_UNITS] * workers
+        self._known = set(enumerate(self._units))
         self._steps, self._since = 0, time.monotonic()
-        self._was_uneven = False
+        self._wasted_s, self._move_s, self._is_move_new = 0.0, _FIRST_GUESS_S, False
 
     def bounds(self, total: int) -> list[tuple[int, int]]:
-        """Each worker's first row, and the row after its last. All get at least one."""
-        ends, count = [0], len(self.shares)
-        for rank, share in enumerate(itertools.accumulate(self.shares), 1):
-            ends.append(min(max(ends[-1] + 1, int(share * total + 1e-6)), total - count + rank))
-        return list(itertools.pairwise([*ends[:-1], total]))
+        return _bounds(self._units, total)
 
     def is_due(self) -> bool:
         """Whether to measure after the step that is about to begin."""
         self._steps += 1
-        if self._steps < _LEAST_STEPS or time.monotonic() - self._since < _LEAST_S:
-            return False
-        self._steps, self._since = 0, time.monotonic()
-        return True
+        return self._steps >= _LEAST_STEPS and time.monotonic() - self._since >= self._least_s
 
-    def observe(self, steps: Sequence[tuple[int, int]]) -> None:
-        """As from `Stopwatch.all_gather`. A new split costs new kernels, so one slow spell is not enough."""
-        busy = [max(1, each) for each, _ in steps]
-        is_uneven = max(busy) > max(_LEAST_STEP_US, _IMBALANCE * statistics.mean(busy))
-        is_uneven |= min(busy) * _IMBALANCE < statistics.mean(busy) > _LEAST_STEP_US
-        was_uneven, self._was_uneven = self._was_uneven, is_uneven and not self._was_uneven
-        if is_uneven and was_uneven:
-            speeds = [rows / spent for (_, rows), spent in zip(steps, busy, strict=True)]
-            self.shares = [each / sum(speeds) for each in speeds]
+    def observe(self, timings: Sequence[Timing]) -> None:
+        steps, self._steps, self._since = max(self._steps, _LEAST_STEPS), 0, time.monotonic()
+        if self._is_move_new:
+            self._is_move_new, self._move_s = False, max(each.longest_s - each.median_s for each in timings)
+        speeds = [each.rows / each.median_s for each in timings]
+        now_s = max(each.median_s for each in timings)
+        units = [end - begin for begin, end in _bounds(speeds, _UNITS * self.workers)]
+        row_count = sum(each.rows for each in timings)
+        then = zip(_bounds(units, row_count), speeds, strict=True)
+        gain_s = now_s - max((end - begin) / speed for (begin, end), speed in then)
+        if now_s < _LEAST_STEP_S or gain_s < _LEAST_GAIN * now_s:
+            self._wasted_s = 0
+            return
+        self._wasted_s += gain_s * steps
+        is_new = not self._known.issuperset(enumerate(units))
+        if not is_new or self._wasted_s >= self._move_s:
+            self._known.update(enumerate(units))
+            self._units, self._wasted_s, self._is_move_new = units, 0, is_new
+
+
+def _bounds(weights: Sequence[float], total: int) -> list[tuple[int, int]]:
+    """Each worker's first row, and the row after its last. All get at least one."""
+    ends, whole = [0], sum(weights)
+    for rank, weight in enumerate(itertools.accumulate(weights), 1):
+        ends.append(min(max(ends[-1] + 1, round(total * weight / whole)), total - len(weights) + rank))
+    return list(itertools.pairwise(ends))

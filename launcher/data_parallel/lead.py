@@ -110,10 +110,12 @@ class Lead:
         inputs: Sequence[Any],
         deal: Deal | None = None,
         whole: Callable[[], Sequence[Any]] | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Any:
         """What `concrete` returns for these flat inputs, which end with its captures.
 
         After a deal of raw rows, which it `takes`, they have only the lead's rows, and `whole` makes all.
+        `meanwhile` is called whenever the other workers have been set going. It must not use the group.
         """
         if isinstance(step := self.steps.of(concrete), str):
             self.steps.observer.not_shared(step)
@@ -136,7 +138,7 @@ class Lead:
                     if deal and not (deal.total == total and self._replicas.has(deal)):
                         deal, arguments = None, step.arguments(whole()) if whole else arguments
                     tries += 1
-                    self._share(group, step, variant, arguments, total, deal, done.append)
+                    self._share(group, step, variant, arguments, total, deal, meanwhile, done.append)
             plumbing_s, self._dealing_s = self._dealing_s + time.monotonic() - began - self._graph_s, 0
             self.steps.observer.spent(self._graph_s, self._sums_s, plumbing_s)
             if self._has_lost and self._generations.group:
@@ -163,7 +165,7 @@ class Lead:
         is_even = internals.is_deterministic() or self._options.batch_statistics == "worker"
         if (group := self._generations.group) and group.on_devices:
             is_even = True  # A worker's time would include its waiting for the others.
-        return program.bounds(total, len(self._balance.shares)) if is_even else self._balance.bounds(total)
+        return program.bounds(total, self._balance.workers) if is_even else self._balance.bounds(total)
 
     def _share(
         self,
@@ -173,13 +175,15 @@ class Lead:
         arguments: list[Any],
         total: int,
         deal: Deal | None,
+        meanwhile: Callable[[], None],
         on_done: Callable[[list[Any]], None],
     ) -> None:
         """Once the lead has its results, a loss no longer repeats the step."""
         bounds, measures = deal.bounds if deal else self._bounds(total), self._balance.is_due()
         self._start_workers(group, step, variant, arguments, bounds, deal, measures)
-        self.flush()
         self._stopwatch.start()
+        self.flush()
+        meanwhile()
         own = [
             program.rows_of(each, *bounds[0])
             if source is Source.ROWS and not (deal and deal.prepared)
@@ -270,7 +274,7 @@ class Lead:
                 self._give_up(commands.Failure())
             if not (group := generations.group):
                 group = generations.join_next()
-                self._balance, self._stopwatch = Balance(group.size), Stopwatch(group)
+                self._balance, self._stopwatch = Balance(group.size, group.spans_hosts), Stopwatch(group)
                 self._cached = row_cache.Index()
             yield group
         except BaseException as error:

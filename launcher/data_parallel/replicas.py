@@ -38,6 +38,7 @@ class Replicas:
         self._copies: dict[int, _Copy] = {}  # by the id of the lead's own
         self._dead: collections.deque[int] = collections.deque()
         self._era = 0
+        self._steps: weakref.WeakKeyDictionary[Step, tuple[_Reader, _Reader]] = weakref.WeakKeyDictionary()
 
     def end_era(self) -> None:
         """A new model has come."""
@@ -62,10 +63,10 @@ class Replicas:
                 if self.add(own) and source is Source.CONSTANT:
                     update.tensors[self.number(own)] = internals.view(own)
                 held[at] = self.number(own)  # type: ignore[call-overload]
-        for variable in self._changed(list(step.variables.values())):
+        for variable in self._changed(step):
             # An eager gather makes every later read a copy, which would look like a change.
             tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-            self._hold([variable])
+            self._hold(_Reader([variable]))
             copy = self._copies[id(variable)]
             shape = None if variable.shape.rank is None else variable.shape.as_list()
             update.variables[copy.number] = internals.view(copy.alias), shape
@@ -85,7 +86,7 @@ class Replicas:
             raise
         for at in step.sparse:
             tf.raw_ops.DisableCopyOnRead(resource=step.variables[at].handle)
-        self._hold([each for at, each in step.variables.items() if at not in step.read_only])
+        self._hold(self._readers(step)[1])
 
     def add(self, own: object) -> bool:
         """Whether it is new. The workers keep their copy for as long as it lives."""
@@ -100,22 +101,35 @@ class Replicas:
     def _forget(self, keys: Iterable[int]) -> None:
         self.freed += [copy.number for key in keys if (copy := self._copies.pop(key, None))]
 
-    def _changed(self, variables: list[Any]) -> list[Any]:
-        pairs = zip(variables, _read(variables), strict=True)
-        return [each for each, now in pairs if internals.address(now) != self._copies[id(each)].address]
+    def _changed(self, step: Step) -> list[Any]:
+        found = self._readers(step)[0].read()
+        return [each for each, now in found if internals.address(now) != self._copies[id(each)].address]
 
-    def _hold(self, variables: list[Any]) -> None:
-        for variable, alias in zip(variables, _read(variables), strict=True):
+    def _hold(self, reader: "_Reader") -> None:
+        for variable, alias in reader.read():
             copy = self._copies[id(variable)]
             copy.alias, copy.address = alias, internals.address(alias)
 
+    def _readers(self, step: Step) -> tuple["_Reader", "_Reader"]:
+        """Of all its variables, and of those that it may write."""
+        if step not in self._steps:
+            written = (each for at, each in step.variables.items() if at not in step.read_only)
+            self._steps[step] = _Reader(step.variables.values()), _Reader(written)
+        return self._steps[step]
 
-def _read(variables: list[Any]) -> list[Any]:
-    """One op can only read those of one device."""
-    if len(devices := {each.device for each in variables}) != 1:
-        found = {
-            device: iter(_read([each for each in variables if each.device == device])) for device in devices
-        }
-        return [next(found[each.device]) for each in variables]
-    dtypes = [each.dtype.as_datatype_enum for each in variables]
-    return internals.read_variables([each.handle for each in variables], dtypes)
+
+class _Reader:
+    """Reads variables with one op for each device. The workers wait for this at every step."""
+
+    def __init__(self, variables: Iterable[Any]) -> None:
+        by_device = collections.defaultdict(list)
+        for each in variables:
+            by_device[each.device].append(each)
+        self._groups = [
+            (group, [each.handle for each in group], [each.dtype.as_datatype_enum for each in group])
+            for group in by_device.values()
+        ]
+
+    def read(self) -> Iterator[tuple[Any, Any]]:
+        for variables, handles, dtypes in self._groups:
+            yield from zip(variables, internals.read_variables(handles, dtypes), strict=True)

@@ -26,6 +26,7 @@ _PLAIN_STAGES = (  # One that is not known here by its class's name only makes r
     *("Map", "FlatMap", "Interleave", "Batch", "PaddedBatch", "Shuffle", "Prefetch", "Options", "Zip"),
     *("Take", "Skip", "TensorSlice", "Tensor", "Range", "TFRecord", "TextLine", "AssertCardinality"),
 )
+_SEES_SCRIPT = re.compile("PyFunc|GeneratorDataset|Variable|Resource|Iterator|Queue")
 _HAS_STATE = re.compile("PyFunc|Generator|Assign|Rng|Insert|Resource(?!Gather)")
 
 
@@ -75,12 +76,20 @@ def starts_afresh(stage: Any) -> bool:
     """Whether a pass over it after the first leaves nothing behind but a count in each shuffle."""
     kind = type(stage).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
     is_plain = kind in _PLAIN_STAGES and not any(map(_HAS_STATE.search, op_kinds(stage)))
-    has_handles = any(
-        each.dtype == tf.variant
-        for function in stage._functions()
-        for each in function.function.captured_inputs
+    is_plain = is_plain and not _captures_datasets(stage)
+    return kind == "Cache" or (is_plain and all(map(starts_afresh, inputs(stage))))
+
+
+def is_self_contained(dataset: Any) -> bool:
+    """Whether it neither waits for the script nor sees what the script changes."""
+    return not any(
+        _captures_datasets(each) or any(map(_SEES_SCRIPT.search, op_kinds(each))) for each in stages(dataset)
     )
-    return kind == "Cache" or (is_plain and not has_handles and all(map(starts_afresh, inputs(stage))))
+
+
+def _captures_datasets(stage: Any) -> bool:
+    captured = (each for function in stage._functions() for each in function.function.captured_inputs)
+    return any(each.dtype == tf.variant for each in captured)
 
 
 def has_shard(dataset: Any) -> bool:

@@ -134,11 +134,15 @@ def view(tensor: Any) -> Any:
 def empty(length: int, dtype: Any) -> tuple[Any, Any]:
     """A new vector on the CPU, and an array through which to fill it."""
     eager, attrs = context.context(), ("dtype", dtype.as_datatype_enum, "init", False)
-    cpu = eager.host_address_space() + "/device:CPU:0"
-    shape = tf.constant(np.array([length], np.int32))
+    cpu, shape = _vector_on_cpu(eager, length)
     (tensor,) = pywrap_tfe.TFE_Py_Execute(eager._handle, cpu, b"Empty", [shape], attrs, 1)
     memory = (ctypes.c_char * (length * dtype.size)).from_address(address(tensor) or 0)
     return tensor, np.frombuffer(memory, dtype.as_numpy_dtype)
+
+
+@functools.lru_cache(1024)
+def _vector_on_cpu(eager: Any, length: int) -> tuple[str, Any]:
+    return eager.host_address_space() + "/device:CPU:0", tf.constant(np.array([length], np.int32))
 
 
 def multiplies_with_eigen() -> bool:

@@ -20,6 +20,26 @@ def test_custom_loops_are_shared_and_follow_what_python_changes(work):
     assert "warning" not in run.stderr
 
 
+@pytest.mark.thorough
+def test_a_generator_may_wait_for_the_callback_of_the_step_before(work):
+    job = script("""
+        import queue
+        losses = queue.Queue()
+        def replay():
+            for _ in range(5):
+                yield X[:8], Y[:8] + losses.get()
+        losses.put(0)
+        specs = tf.TensorSpec((8, 3)), tf.TensorSpec(Y[:8].shape)
+        data = tf.data.Dataset.from_generator(replay, output_signature=specs)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile("sgd", "mse")
+        feedback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda at, _: losses.put(at))
+        model.fit(data, steps_per_epoch=5, verbose=0, callbacks=[feedback])
+        tell(weights=model.get_weights()[0])
+    """)
+    assert assert_as_under_python(work, SHARED, job).events("sharing")
+
+
 def test_what_is_around_fit_happens_once(work):
     job = script("""
         os.mkdir("results")

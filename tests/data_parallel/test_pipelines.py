@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 from launcher.data_parallel import pipeline
-from launcher.data_parallel.balance import Balance
 from launcher.data_parallel.program import Place, bounds
 from launcher.internals import datasets, hooks
 from launcher.internals.tensorflow import FunctionDef
@@ -149,22 +148,15 @@ def test_an_unseeded_split_by_a_shuffle_stays_apart():
     assert {*trained, *rows.skip(20).as_numpy_iterator()} == set(range(1, 41))
 
 
-@pytest.mark.parametrize("speeds", [(1, 1), (2, 1), (1, 4, 2), (1, 1000)])
-def test_rows_follow_the_workers_speeds_and_one_slow_spell_changes_nothing(speeds):
-    balance = Balance(len(speeds))
-
-    def measure(speeds):
-        rows = [end - begin for begin, end in balance.bounds(140)]
-        balance.observe(
-            [(int(3000 + 1000 * own / speed), own) for own, speed in zip(rows, speeds, strict=True)]
-        )
-        return rows
-
-    even = measure([0.1, *[1] * len(speeds[1:])])
-    measure([1] * len(speeds))
-    assert measure(speeds) == even
-    for now in (speeds, speeds[::-1]):
-        *_, rows = (measure(now) for _ in range(30))
-        assert sum(rows) == 140
-        assert min(rows) >= 1
-        assert rows == pytest.approx([140 * each / sum(now) for each in now], abs=7)
+def test_only_a_pipeline_that_cannot_see_the_script_is_self_contained():
+    numbers, level = tf.data.Dataset.range(8), tf.Variable(1, dtype=tf.int64)
+    generated = tf.data.Dataset.from_generator(lambda: [1], tf.int64)
+    assert datasets.is_self_contained(numbers.shuffle(4).map(tf.square).batch(2))
+    for seeing in (
+        generated.batch(2),
+        numbers.map(lambda each: each * level).batch(2),
+        numbers.map(lambda each: tf.numpy_function(abs, [each], tf.int64)),
+        numbers.flat_map(lambda _: generated),
+        tf.data.Dataset.zip(numbers, generated),
+    ):
+        assert not datasets.is_self_contained(seeing)

@@ -212,6 +212,16 @@ def test_independent_sums_travel_together_and_unneeded_ones_stay():
     assert workers.sent == []
 
 
+def test_a_variance_about_a_shifted_mean_takes_two_messages():
+    def step(x):
+        shifted = x - tf.reduce_mean(x, 0)
+        return tf.reduce_mean(tf.square(shifted), 0) - tf.square(tf.reduce_mean(shifted, 0))
+
+    workers = Workers(plain(step), (floats(7, 3),), dynamic=True)
+    workers.check((floats(7, 3),))
+    assert workers.sent == [3, 3 + 3]
+
+
 def test_a_total_over_a_loop_is_sent_once_and_a_check_that_holds_gathers_nothing():
     def step(x):
         tf.debugging.assert_positive(x)

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 
+from launcher.partition import sizes
 from launcher.partition.graph import Node, Tensor
 from launcher.partition.interpreter import Partitioner, rule
 from launcher.partition.labels import Labels, apply, axes, labelled
 from launcher.partition.layouts import LEAD, PARTIAL, WHOLE, Value
+from launcher.partition.resharding import Sum
 
+_SMALL, _OPS_SINCE_SUM = 1 << 14, 6
 _ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
     BesselI1 BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics
@@ -68,8 +71,21 @@ def stay_partial(into: Partitioner, node: Node, inputs: list[Value]) -> list[Val
         return None
     if node.kind != "AddN" and any(each.sizes is None or each.sizes != terms[0].sizes for each in terms[1:]):
         return None
+    if into.function is into.top and any(map(_is_small_and_just_summed, terms)):
+        return None  # Summed now, the other terms travel with that one. Later they would need a message more.
     local = [*(into.to(each, PARTIAL) for each in terms), *map(into.whole, inputs[len(terms) :])]
     return [Value(into.copy(node, local).outputs[0], PARTIAL, terms[0].sizes if terms[1:] else None)]
+
+
+def _is_small_and_just_summed(term: Value) -> bool:
+    """As the mean in a BatchNormalization's variance is."""
+    count = None if term.sizes is None else sizes.static(sizes.product(term.sizes))
+    if term.layout is not WHOLE or count is None or count > _SMALL:
+        return False
+    nodes = {term.tensor.node}
+    for _ in range(_OPS_SINCE_SUM):
+        nodes |= {each.node for node in nodes for each in node.inputs}
+    return any(isinstance(node, Sum) for node in nodes)
 
 
 @rule("ConcatV2 Pack Pad StridedSliceGrad")

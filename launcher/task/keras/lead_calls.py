@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from launcher.data_parallel import pipeline
-from launcher.internals import hooks
+from launcher.internals import datasets, hooks
 from launcher.internals.hooks import Function
 from launcher.internals.keras3 import MODES, Input, KerasAdapter, is_validation
 from launcher.internals.plain_view import PlainView
@@ -33,7 +33,7 @@ _EVENTS = [
 
 class _State(threading.local):
     steps_left: float = 0  # in the epoch, with the one that is about to begin
-    may_move_input = False
+    may_move_input = may_read_ahead = False
     fit: ResumableFit | None = None  # the outermost call, if it is one with snapshots
     depth = 0
 
@@ -51,7 +51,9 @@ def install(adapter: KerasAdapter) -> None:
         makers = (f"make_{mode}_function" for mode in MODES)
         has_our_functions = all(getattr(type(model), each) is getattr(keras.Model, each) for each in makers)
         is_shared = has_our_functions and leading.active.is_free and not _obstacle(adapter, model)
-        before, _state.may_move_input = _state.may_move_input, is_shared and original.__name__ != "predict"
+        before = _state.may_move_input, _state.may_read_ahead
+        _state.may_move_input = is_shared and original.__name__ != "predict"
+        _state.may_read_ahead = is_shared and _may_read_ahead(adapter, args[0] if args else kwargs.get("x"))
         _state.depth += 1
         try:
             with view.of(model):
@@ -61,7 +63,7 @@ def install(adapter: KerasAdapter) -> None:
                     _state.fit.before_validation()
                 return original(model, *args, **kwargs)
         finally:
-            _state.may_move_input, _state.depth = before, _state.depth - 1
+            (_state.may_move_input, _state.may_read_ahead), _state.depth = before, _state.depth - 1
 
     def fit(active: leading.Leading, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         if not active.snapshots:
@@ -91,11 +93,7 @@ def install(adapter: KerasAdapter) -> None:
             original(*args, **kwargs)
 
     def substitute(make: Callable[[], Input], x: Any, steps: int | None) -> Input | None:
-        if (
-            _state.fit
-            and not isinstance(x, tf.data.Dataset)
-            and all(hasattr(each, "shape") for each in tf.nest.flatten(x))
-        ):
+        if _state.fit and _are_arrays(x):
             # From Python's generator, which has the run's seed, without moving it on.
             with shuffled_by(zlib.crc32(repr(random.getstate()).encode()) + next(shuffles), _state.fit.kept):
                 return make()
@@ -161,7 +159,7 @@ class _Function:
         with active.busy():
             for done in range(adapter.steps_per_execution(model)):
                 # Never read past an epoch's end: a callback may be about to change the data.
-                if not (found := reader.step(reads_ahead=steps_left - done > 1)):
+                if not (found := reader.step(reads_ahead=_state.may_read_ahead and steps_left - done > 1)):
                     break
                 results.append(found[0])
                 timing.count_rows(found[1])
@@ -178,6 +176,17 @@ class _Function:
         if is_unread is None or not (is_unread or any([reader.skip() for _ in range(count)])):
             raise StopIteration
         return fit.skipped(self._mode)
+
+
+def _may_read_ahead(adapter: KerasAdapter, x: Any) -> bool:
+    """A generator's next batch may depend on this step's callbacks, or even wait for them."""
+    if isinstance(x, tf.data.Dataset):
+        return datasets.is_self_contained(x)
+    return isinstance(x, adapter.keras.utils.Sequence) or _are_arrays(x)
+
+
+def _are_arrays(x: Any) -> bool:
+    return all(hasattr(each, "shape") for each in tf.nest.flatten(x))
 
 
 def _obstacle(adapter: KerasAdapter, model: Any) -> str | None:

@@ -60,14 +60,15 @@ class Reader:
     def step(self, reads_ahead: bool) -> tuple[Any, int] | None:
         """The step's result and its rows, or None at the end of the data."""
         lead, moved = self._lead, self._moved
-        (batch, deal, error), self._ahead = self._ahead or self._read(is_ahead=False), None
+        (batch, deal, error), self._ahead = self._ahead or self._read(is_sent_ahead=False), None
         lead.flush()
         if error:
             raise error
         if batch is None:
             return None
-        if reads_ahead and self._spec is not None and (lead.spans_hosts or (moved and moved.is_dealt)):
-            self._ahead = self._read(is_ahead=True)
+        reads_ahead &= self._spec is not None
+        if reads_ahead and (lead.spans_hosts or (moved and moved.is_dealt)):
+            self._ahead = self._read(is_sent_ahead=True)
         if moved:
             with pace.waiting_for_input():
                 own = (
@@ -86,7 +87,14 @@ class Reader:
             with pace.waiting_for_input():
                 batch, deal = moved.pipeline.whole(batch), None
         concrete = self._traced.concrete(batch, self._spec)
-        result = lead.run(concrete, [*batches.tensors(batch), *concrete.captured_inputs], deal)
+        inputs = [*batches.tensors(batch), *concrete.captured_inputs]
+
+        def read_ahead() -> None:
+            """While the other workers compute, so that only the lead spends the time."""
+            if reads_ahead and not self._ahead:
+                self._ahead = self._read(is_sent_ahead=False)
+
+        result = lead.run(concrete, inputs, deal, meanwhile=read_ahead)
         return result, batches.fixed_rows(batch) or 1
 
     def skip(self) -> bool:
@@ -101,7 +109,7 @@ class Reader:
             self._traced.concrete(moved.pipeline.whole(batch), self._spec)
         return True
 
-    def _read(self, is_ahead: bool) -> _Read:
+    def _read(self, is_sent_ahead: bool) -> _Read:
         try:
             batch = batches.as_tensors(next(self._iterator))
         except StopIteration:
@@ -112,4 +120,4 @@ class Reader:
             return _Read(
                 batch, self._lead.deal(batch, self._moved.pipeline.preparer) if self._moved.is_dealt else None
             )
-        return _Read(batch, self._lead.deal(batches.tensors(batch)) if is_ahead else None)
+        return _Read(batch, self._lead.deal(batches.tensors(batch)) if is_sent_ahead else None)
