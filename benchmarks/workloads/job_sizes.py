@@ -9,4 +9,3 @@ BATCH = {
     "gru": 128,
     "custom loop": 128,
 }
-STEPS, WARM_UP = 50, 20

@@ -6,14 +6,13 @@ Each worker loads its own rows, and normalises by them.
 import io
 import json
 import os
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from job_sizes import BATCH, STEPS, WARM_UP
+import turns
+from job_sizes import BATCH
 from PIL import Image
 from torch import nn
 
@@ -89,16 +88,16 @@ def made(job: str, rows: int) -> tuple[Any, Callable[[], Any]]:
     ).clone
 
 
-def rows_a_second(job: str) -> float:
+def train(job: str, goes_on: Callable[[], bool]) -> None:
     model, read = made(job, rows := BATCH[job] // workers)
     model = nn.parallel.DistributedDataParallel(model) if workers > 1 else model
-    optimizer, labels, ends = torch.optim.Adam(model.parameters()), torch.randint(10, [rows]), []
-    for _ in range(STEPS):
+    optimizer, labels = torch.optim.Adam(model.parameters()), torch.randint(10, [rows])
+    while True:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(read()), labels).backward()
         optimizer.step()
-        ends.append(time.perf_counter())
-    return BATCH[job] * (STEPS - 1 - WARM_UP) / (ends[-1] - ends[WARM_UP])
+        if not goes_on():
+            break
 
 
-print(json.dumps({job: rows_a_second(job) for job in [each for each in sys.argv if each in BATCH] or BATCH}))
+turns.serve(train)
