@@ -24,7 +24,7 @@ __all__ = ["Partitioned", "partition", "row_wise", "rules"]
 
 
 class Partitioned(NamedTuple):
-    """One function serves every worker and every split of the rows.
+    """A rewritten step. Its one function serves every worker and every split of the rows.
 
     It takes the worker's `resharding.PLACE`, the `draws` counters that its last call returned (zeros at
     first), and then the step's arguments. It returns the step's outputs, whole, and then those counters.
@@ -38,8 +38,8 @@ class Partitioned(NamedTuple):
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The pass makes many objects and little garbage, and a full collection walks all of TensorFlow's."""
+def _without_gc() -> Iterator[None]:
+    """Pauses garbage collection. The pass makes little garbage, and a collection walks all of TensorFlow."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -49,7 +49,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+@_without_gc()
 def partition(
     step: Function,
     layouts: Sequence[Layout],
@@ -61,7 +61,7 @@ def partition(
     is_portable: Callable[[str], bool] = lambda _: True,
     entropy: int = 1,
 ) -> Partitioned:
-    """`layouts` are those of the step's arguments, of which some may be `Split(0)`.
+    """Rewrites a step whose arguments have these `layouts`, of which some may be `Split(0)`.
 
     `entropy` seeds the random ops that have no seed. The estimate of work is for this many `rows`, and takes
     the `unsplit` arguments to be parts of the batch, and these shapes to be those of the `weights`.
@@ -100,11 +100,8 @@ def _rewritten(
     is_portable: Callable[[str], bool],
     entropy: int,
 ) -> tuple[Partitioner, list[Value]]:
-    fixed = {
-        (each.shape or [None])[0]
-        for each, layout in zip(step.arguments, layouts, strict=True)
-        if layout == Split(0)
-    }
+    pairs = zip(step.arguments, layouts, strict=True)
+    fixed = {(each.shape or [None])[0] for each, layout in pairs if layout == Split(0)}
     total = next(iter(fixed - {None}), sizes.ROWS)
     into = Partitioner(total or sizes.ROWS, transport, is_portable, entropy)
     try:
@@ -133,8 +130,7 @@ def _arguments(
         if layout == Split(0):
             assert shape and own
             shape, own = (into.rows, *shape[1:]), (None, *own[1:])
-        into.top.arguments.append(
-            argument := into.top.new_argument(traced.dtype, own if layout is not LEAD else None)
-        )
+        argument = into.top.new_argument(traced.dtype, own if layout is not LEAD else None)
+        into.top.arguments.append(argument)
         arguments.append(Value(argument, layout, shape, culprit=traced.node if at in unsplit else None))
     return arguments

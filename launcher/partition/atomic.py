@@ -9,7 +9,7 @@ _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape
 
 
 def defer_effects(step: Partitioned) -> set[Tensor]:
-    """Writes and prints wait for the last message. Returns the resources that are written before it."""
+    """Delays writes and prints until the last message. Returns the resources still written before it."""
     nodes, sent = step.function.nodes(), {each.node for each in step.messages}
     senders = [node for node in nodes if sent.intersection(_with_inner(node))]
     early = ancestors(senders)
@@ -32,7 +32,7 @@ def _with_inner(node: Node) -> list[Node]:
 
 
 def _handle(tensor: Tensor) -> Tensor:
-    """A loop hands on the resources that it is given, in their places."""
+    """The resource that a tensor passes on, traced back through identities and loops."""
     while tensor.node.inputs and (tensor.node.kind.startswith("Identity") or "While" in tensor.node.kind):
         tensor = tensor.node.inputs[tensor.index]
     return tensor

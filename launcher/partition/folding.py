@@ -1,4 +1,4 @@
-"""Follows arithmetic on shapes ahead of the step, so that rules know what a Reshape or a Sum is given."""
+"""Constant folding of arithmetic on shapes, so that rules know what a Reshape or a Sum is given."""
 
 import contextlib
 import operator
@@ -18,7 +18,7 @@ _TYPES = (tf.int32, tf.int64, tf.bool)
 
 
 def fold(node: Node, inputs: list[Value]) -> list[Any] | None:
-    """An array of Sizes for each output, or None."""
+    """An array of Sizes for each of the op's outputs, or None if they cannot be folded."""
     if not (node.outputs and node.outputs[0].dtype in _TYPES):
         return None
     with contextlib.suppress(UnknownError, ValueError, IndexError, ZeroDivisionError):
@@ -32,14 +32,14 @@ def fold(node: Node, inputs: list[Value]) -> list[Any] | None:
 
 
 def _fits(values: Any, dtype: Any) -> bool:
-    """TensorFlow's integers wrap around, and Python's do not."""
+    """Whether the values are few and fit the type. TensorFlow's integers wrap around, unlike Python's."""
     limit = 1 << (8 * dtype.size - 1)
     is_inside = all(-limit <= (sizes.static(each) or 0) < limit for each in values.flat)
     return values.size <= _MOST_ELEMENTS and is_inside
 
 
 def elements(value: Value) -> Any:
-    """Those that are not known get symbols."""
+    """The elements of a small integer tensor, with a new symbol for each unknown one."""
     if value.known is None:
         count = sizes.product(value.shape)
         if not (isinstance(count, int) and count <= _MOST_ELEMENTS and value.tensor.dtype in _TYPES):

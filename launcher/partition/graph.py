@@ -51,7 +51,7 @@ class Node:
         self.function, self.name, self.kind, self.inputs, self.attrs = function, name, kind, inputs, attrs
         self.controls = list(controls)
         self.outputs = [Tensor(self, index, dtype) for index, dtype in enumerate(dtypes)]
-        self.number: float = next(_numbers)  # Its inputs have lower ones.
+        self.number: float = next(_numbers)  # higher than those of its inputs
         self.called: dict[str, list[Function]] = {}  # by attribute
         self.device = ""
         self.origin: Any = None  # the traced op
@@ -75,7 +75,7 @@ class Node:
         return [*(tensor.node for tensor in self.inputs), *self.controls]
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """A number, a flag, bytes, or a list of numbers."""
+        """The value of an attribute that is a number, a flag, bytes, or a list of numbers."""
         if name not in self.attrs:
             return default
         kind = self.attrs[name].WhichOneof("value")
@@ -101,12 +101,12 @@ class Function:
         return self.captures.get(tensor, tensor)
 
     def nodes(self) -> list[Node]:
-        """Those that run, each after its inputs."""
+        """The nodes that the outputs and effects need, each after its inputs."""
         needed = ancestors([*(tensor.node for tensor in self.outputs), *self.effects])
         return sorted((node for node in needed if node.kind != ARGUMENT), key=lambda node: node.number)
 
     def all_nodes(self) -> Iterator[Node]:
-        """With those of the functions that it calls."""
+        """The function's nodes, and those of the functions that it calls."""
         for node in self.nodes():
             yield node
             for function in node.functions:
@@ -128,7 +128,7 @@ class Builder:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.scope = "Shared"  # New nodes are named after it. With a capital, it is no layer in the report.
+        self.scope = "Shared"  # Prefixes new names. The capital keeps the report from seeing a layer.
         self.controls: Sequence[Node] = ()
         self.made: list[Node] = []
         self._constants: dict[Any, dict[str, Any]] = {}  # Their attributes are slow to make, and recur.
@@ -164,14 +164,14 @@ class Builder:
         return self.add(f"{self.scope}/Const", "Const", [], [dtype], attrs).outputs[0]
 
     def neutral(self, dtype: Any) -> Tensor:
-        """The zero that leaves a sum as it is. A positive one would take the sign of a negative one."""
+        """Negative zero, which leaves every sum as it is. Adding +0 would turn -0 into +0."""
         return self.constant(complex(-0.0, -0.0) if dtype.is_complex else -0.0, dtype)
 
     def op(self, kind: str, *inputs: Any, **attrs: Any) -> Tensor:
         return self.node(kind, *inputs, **attrs).outputs[0]
 
     def node(self, kind: str, *inputs: Any, **attrs: Any) -> Node:
-        """As `tf.raw_ops` would, with the inputs by position. Plain numbers become constants."""
+        """Adds an op as `tf.raw_ops` would, with the inputs by position. Plain numbers become constants."""
         definition, flat = op_def(kind), []
         pairs = list(zip(definition.input_arg, inputs, strict=True))
         for argument, given in pairs:
@@ -183,11 +183,7 @@ class Builder:
                 flat += given
                 attrs[argument.type_list_attr] = [each.dtype for each in given]
                 continue
-            own = (
-                tf.as_dtype(argument.type)
-                if argument.type
-                else attrs.setdefault(argument.type_attr, tf.int32)
-            )
+            own = tf.as_dtype(argument.type or attrs.setdefault(argument.type_attr, tf.int32))
             listed = given if argument.number_attr else [given]
             flat += [each if isinstance(each, Tensor) else self.constant(each, own) for each in listed]
             attrs |= {argument.number_attr: len(listed)} if argument.number_attr else {}

@@ -17,23 +17,17 @@ from launcher.partition.resharding import Resharder
 from launcher.partition.sizes import Size, Sizes
 from launcher.partition.work import Cost, is_heavy
 
-# It gives up by returning None or raising UnknownError.
+# A rule declines by returning None or raising UnknownError.
 Rule = Callable[["Partitioner", Node, list[Value]], list[Value] | None]
 RULES: dict[str, list[Rule]] = collections.defaultdict(list)
-# Their rules are asked even if every input is whole, and decide for themselves what needs the lead.
+# The rules of these ops are asked even if every input is whole, and decide what needs the lead.
 ALWAYS_ASKED: set[str] = set()
 SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
 _ON_VARIABLES = (
     *("Assign", "ReadVariable", "_ReadVariables", "ResourceApply", "ResourceSparseApply", "ResourceScatter"),
-    *(
-        "ResourceGather",
-        "ResourceStridedSliceAssign",
-        "ResourceCountUpTo",
-        "VariableShape",
-        "VarIsInitialized",
-    ),
+    *("ResourceGather", "ResourceStridedSliceAssign", "ResourceCountUpTo", "VariableShape"),
     *("RngReadAndSkip", "RngSkip", "StatefulUniform", "StatefulStandardNormal", "StatefulTruncatedNormal"),
-    *("StatefulRandomBinomial", "DisableCopyOnRead"),
+    *("StatefulRandomBinomial", "VarIsInitialized", "DisableCopyOnRead"),
 )
 _CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 _MOST_RECOMPUTED = 60
@@ -66,7 +60,7 @@ class Partitioner(Resharder):
         self.draws: dict[Node, Tensor] = {}  # by the traced op, as they stand
 
     def run(self, traced: Function, arguments: Sequence[Value]) -> list[Value]:
-        """Write a traced function's work into the present function."""
+        """Rewrites a traced function into the function under construction, and returns its outputs."""
         nodes = traced.nodes()
         users = collections.Counter(traced.outputs)
         users.update(each for node in nodes if node.kind not in SHAPE_READERS for each in node.inputs)
@@ -81,7 +75,7 @@ class Partitioner(Resharder):
             self.scope, self.controls = node.name, [new for old in node.controls for new in done[old]]
             outputs = self._rewrite(node, inputs)
             own = [each for each in self.made if each.origin is node.origin] or self.made[-1:]
-            # What waits for an op that is left out waits for all that this op would have.
+            # If an op is left out, whatever waited for it waits for its predecessors instead.
             earlier = (each.tensor.node for each in inputs if each.tensor.node.function is self.function)
             done[node] = own or [*self.controls, *earlier]
             for value, known in zip(outputs, folding.fold(node, inputs) or (), strict=False):
@@ -95,7 +89,7 @@ class Partitioner(Resharder):
     def replicate(
         self, node: Node, inputs: list[Value], shapes: Sequence[Sizes | None] | None = None
     ) -> list[Value]:
-        """The op as one process runs it, on every worker."""
+        """Has every worker run the op on whole inputs, as one process would."""
         new = self.copy(node, [self.whole(each) for each in inputs])
         if node.kind == "DynamicPartition":
             new = self._with_own_lengths(new)
@@ -124,7 +118,7 @@ class Partitioner(Resharder):
         return outputs
 
     def deferred(self, write: Callable[[], _Result]) -> Callable[[], _Result]:
-        """For nodes that are written only if they are needed, but as if they had been written now."""
+        """Wraps `write`, to add its nodes only when first needed, but with the present scope and controls."""
         function, scope, controls = self.function, self.scope, self.controls
 
         @functools.cache
@@ -136,11 +130,11 @@ class Partitioner(Resharder):
         return later
 
     def inputs_of(self, node: Node) -> list[Value]:
-        """Of a traced node that has been rewritten."""
+        """The input values of a traced node that has been rewritten."""
         return [self._values[each] for each in node.inputs]
 
     def _with_own_lengths(self, partition: Node) -> Node:
-        """Grappler takes its outputs to be equally long, which shows once a gather has fixed one's length."""
+        """Reslices a DynamicPartition's outputs, which Grappler wrongly takes to be equally long."""
         chosen, parts = self.op("Reshape", partition.inputs[1], [-1]), []
         for part in partition.outputs:
             length = self.op("Sum", self.cast(self.op("Equal", chosen, part.index), tf.int32), 0)
@@ -176,7 +170,7 @@ class Partitioner(Resharder):
         return self._on_lead(node, inputs) if needs_lead else self.replicate(node, inputs)
 
     def _needs_lead(self, node: Node, inputs: list[Value]) -> bool:
-        """Callbacks, prints, tables and whatever else has a state or an effect that is not a variable."""
+        """Whether only the lead can run the op: a callback, a print, or any state other than a variable."""
         if node.called:
             return False
         if any(each.layout is LEAD and not each.tensor.is_numeric for each in inputs):
@@ -205,10 +199,8 @@ class Partitioner(Resharder):
         was_split = any(each.split and not each.recompute for each in inputs)
         culprit = node if was_split else next((each.culprit for each in inputs if each.culprit), None)
         shapes = shapes or [sizes.of_shape(each.shape) if each.is_numeric else None for each in node.outputs]
-        outputs = [
-            Value(*each, culprit=culprit)
-            for each in zip(new.outputs, [layout] * len(shapes), shapes, strict=True)
-        ]
+        pairs = zip(new.outputs, shapes, strict=True)
+        outputs = [Value(tensor, layout, shape, culprit=culprit) for tensor, shape in pairs]
         self.costs[new] = Cost(node, inputs, outputs, culprit)
         if not (culprit or layout is LEAD):
             return outputs
@@ -217,7 +209,7 @@ class Partitioner(Resharder):
         ]
 
     def _refined(self, value: Value, traced: Tensor, users: int) -> Value:
-        """With what TensorFlow knows of its shape."""
+        """The value, with what TensorFlow knows of its shape and whether it has several users."""
         shape: Any = value.sizes
         if value.known is not None and traced.is_numeric:
             shape = value.known.shape

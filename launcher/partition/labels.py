@@ -6,7 +6,7 @@ from typing import NamedTuple
 from launcher.partition import folding, sizes
 from launcher.partition.graph import Node, Tensor
 from launcher.partition.interpreter import Partitioner, rule
-from launcher.partition.layouts import PARTIAL, Layout, Split, Value
+from launcher.partition.layouts import PARTIAL, Split, Value
 from launcher.partition.sizes import Size, Sizes
 from launcher.partition.work import is_heavy
 
@@ -14,7 +14,7 @@ Axes = Sequence[Hashable]  # A label for each axis, or None for one that cannot 
 
 
 class Labels(NamedTuple):
-    """The op may be run on any slice along a label. An output that lacks the label is then a partial sum."""
+    """The axes along which an op may be split. An output that lacks the split label is a partial sum."""
 
     inputs: Sequence[Axes]  # Inputs past the last, and axes past the last, are whole.
     outputs: Sequence[Axes]
@@ -60,9 +60,7 @@ def apply(into: Partitioner, node: Node, inputs: list[Value], labels: Labels | N
             local.append(_share_of(into, value, split.at(own.index(label)), leader, labels.broadcasts))
         else:
             local.append(into.whole(value))
-    layouts: list[Layout] = [
-        split.at(own.index(label)) if label in own else PARTIAL for own in labels.outputs
-    ]
+    layouts = (split.at(own.index(label)) if label in own else PARTIAL for own in labels.outputs)
     return into.shared(node, inputs, into.copy(node, local).outputs, layouts, shapes)
 
 
@@ -93,10 +91,9 @@ def _lengths(inputs: list[Value], given: list[Axes], labels: Labels) -> dict[Has
 
 def _common(lengths: list[Size], broadcasts: bool) -> Size:
     lengths = [each for each in lengths if each != 1 or not broadcasts] or [1]
-    certain = [each for each in lengths if is_never_one(each)]
-    return (
-        certain[0] if certain else lengths[0] if len(set(lengths)) == 1 or not broadcasts else sizes.fresh()
-    )
+    if certain := [each for each in lengths if is_never_one(each)]:
+        return certain[0]
+    return lengths[0] if len(set(lengths)) == 1 or not broadcasts else sizes.fresh()
 
 
 def is_never_one(length: Size) -> bool:

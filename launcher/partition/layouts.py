@@ -19,9 +19,9 @@ WHOLE, PARTIAL, LEAD = Held.WHOLE, Held.PARTIAL, Held.LEAD
 
 
 class Split(NamedTuple):
-    """The axis is `outer` blocks of the batch's rows, each row `inner` long, and a worker has its own rows.
+    """The layout in which each worker has its own rows of an axis whose length is outer * rows * inner.
 
-    [rows, time] flattened has outer 1, and two batches end to end have outer 2. One of the two may be
+    [rows, time] flattened has `inner` time, and two batches end to end have `outer` 2. One of the two may be
     unknown. The pass relies on there being at least two rows, and at least one for each worker.
     """
 
@@ -33,7 +33,7 @@ class Split(NamedTuple):
         return self._replace(axis=axis)
 
     def common(self, other: "Split") -> "Split | None":
-        """What both say. If their axes are equally long, they then give each worker the same positions."""
+        """The Split that both agree on, if any. On equally long axes, they then pick the same positions."""
         outer, inner = (
             mine if mine == theirs else None for mine, theirs in zip(self[1:], other[1:], strict=True)
         )
@@ -50,7 +50,7 @@ class Value:
 
     tensor: Tensor
     layout: Layout
-    sizes: Sizes | None  # of the whole; None if even the rank is unknown
+    sizes: Sizes | None  # of the whole tensor; None if even the rank is unknown
     known: Any = None  # for a small tensor of integers, an array of Sizes
     # Computes the whole with no message, as for noise or a constant, which are split only to save work.
     recompute: Callable[[], Tensor] | None = None
@@ -58,7 +58,7 @@ class Value:
     blank: Callable[["Value"], Tensor] | None = None  # of an empty list: makes it for elements like these
     culprit: Node | None = None  # the op that made all workers repeat the work on its rows
     has_several_users: bool = False
-    home: Function | None = None  # where its other layouts are made, if not where `tensor` is
+    home: Function | None = None  # where its other layouts are made, if not in the function of `tensor`
     forms: dict[Layout, Tensor] = field(default_factory=dict)
 
     @property
@@ -67,11 +67,11 @@ class Value:
 
     @property
     def rank(self) -> int:
-        """Raises UnknownError, which makes a rule give up."""
         return len(self.shape)
 
     @property
     def shape(self) -> Sizes:
+        """The sizes. If they are unknown it raises UnknownError, as `ints` does, and the rule declines."""
         if self.sizes is None:
             raise UnknownError
         return self.sizes
@@ -91,4 +91,4 @@ class Value:
 
 
 class UnknownError(Exception):
-    """A rule needs to know something that it doesn't, so its op gets whole inputs."""
+    """Raised when a rule lacks something that it needs to know. Its op then gets whole inputs."""

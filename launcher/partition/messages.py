@@ -30,10 +30,10 @@ class Message(NamedTuple):
 
 
 def schedule(into: Resharder, transport: Transport, sent: dict[Node, Message]) -> None:
-    """Replace the present function's sums. All workers send its messages in one order, one at a time."""
+    """Replaces the function's sums with messages, which all workers send one at a time in one order."""
     nodes = into.function.nodes()
     last: list[Node] = []
-    for members in _rounds(nodes, sent):
+    for members in _bucketed(nodes, sent):
         if isinstance(members[0], Sum):
             with into.inside(into.function, "all_reduce"):
                 message = _send(into, transport, members)  # type: ignore[arg-type]
@@ -48,10 +48,10 @@ def has_messages(node: Node, sent: dict[Node, Message]) -> bool:
     return any(inner in sent for function in node.functions for inner in function.all_nodes())
 
 
-def _rounds(nodes: list[Node], sent: dict[Node, Message]) -> list[list[Node]]:
-    """Each sum goes as late as it can, since more has gathered by then."""
+def _bucketed(nodes: list[Node], sent: dict[Node, Message]) -> list[list[Node]]:
+    """The nodes of each message, in order. Each sum goes as late as it can, so that buckets fill."""
     senders = {node for node in nodes if isinstance(node, Sum) or has_messages(node, sent)}
-    later: dict[Node, int] = collections.defaultdict(int)  # the messages that must follow it, one by one
+    later: dict[Node, int] = collections.defaultdict(int)  # the longest chain of messages after a node
     for node in reversed(nodes):
         for earlier in node.predecessors:
             later[earlier] = max(later[earlier], later[node] + (node in senders))
@@ -99,12 +99,8 @@ def _send(into: Resharder, transport: Transport, members: list[Sum]) -> Message:
         shape = result.shape if is_fixed else into.op("Shape", member.inputs[0])
         # The sum becomes the op that gives the result its shape, so that its users need not change.
         final = into.node("Reshape", _decoded(into, part, result.dtype), shape)
-        member.kind, member.inputs, member.attrs, member.name = (
-            final.kind,
-            final.inputs,
-            final.attrs,
-            final.name,
-        )
+        member.kind, member.name = final.kind, final.name
+        member.inputs, member.attrs = final.inputs, final.attrs
     return Message(message, count and count * wire.size)
 
 

@@ -1,7 +1,7 @@
 """Cuts off the start of a step that only the lead can run, or that has no rule: iterators, text and tables.
 
 It runs first, as a function of its own, and what it makes is the rest's input. Its rows can then be counted
-and dealt out, whatever ops made them.
+and scattered, whatever ops made them.
 """
 
 from collections.abc import Collection
@@ -16,15 +16,18 @@ _SHAPING = ("EnsureShape", "Reshape", "Cast", "Identity")
 class Cut(NamedTuple):
     prelude: Function | None  # It takes the step's arguments.
     rest: Function  # It takes some of the step's arguments, and then the prelude's outputs.
-    kept: list[int]  # those arguments
+    kept: list[int]  # the positions of those arguments
 
 
 def cut(step: Function, variables: Collection[int], batch: Collection[int]) -> Cut:
-    """`variables` and `batch` are positions of arguments. `step` itself becomes the rest."""
+    """Cuts off the prelude, and turns `step` into the rest. The collections hold arguments' positions."""
     moved = _moved(step, variables, batch)
     arguments, made = step.arguments, {}
+    copies: dict[Node, Node] = {}
 
     def stand_in(tensor: Tensor) -> Tensor:
+        if tensor.node in copies:
+            return copies[tensor.node].outputs[tensor.index]
         if tensor.node in moved and tensor not in made:
             made[tensor] = step.new_argument(tensor.dtype, tensor.shape)
         return made.get(tensor, tensor)
@@ -32,23 +35,16 @@ def cut(step: Function, variables: Collection[int], batch: Collection[int]) -> C
     prelude = Function()
     prelude.arguments = arguments
     prelude.effects = sorted((node for node in moved if node.is_stateful), key=lambda node: node.number)
-    # The ops before it stay as they are, and the rest repeats those that it needs.
+    # The prelude keeps its ancestors, and the rest gets copies of those that it needs.
     before = ancestors(moved)
-    copies: dict[Node, Node] = {}
     for node in step.nodes():
         if node not in moved:
-            inputs = [
-                copies[each.node].outputs[each.index] if each.node in copies else stand_in(each)
-                for each in node.inputs
-            ]
+            inputs = list(map(stand_in, node.inputs))
             controls = [copies.get(each, each) for each in node.controls if each not in moved]
             if node in before:
                 copies[node] = _copy(node)
             copies.get(node, node).inputs, copies.get(node, node).controls = inputs, controls
-    step.outputs = [
-        copies[each.node].outputs[each.index] if each.node in copies else stand_in(each)
-        for each in step.outputs
-    ]
+    step.outputs = list(map(stand_in, step.outputs))
     step.effects = [copies.get(node, node) for node in step.effects if node not in moved]
     used = {*step.outputs, *(tensor for node in step.nodes() for tensor in node.inputs)}
     kept = [at for at, argument in enumerate(arguments) if argument in used]
@@ -80,7 +76,7 @@ def _is_foreign(node: Node) -> bool:
         return False
     if any(not each.is_numeric and each.node.kind != "Const" for each in node.inputs):
         return not node.called or all(each.dtype.name != "variant" for each in node.inputs)
-    # These make lengths that are not the batch's, and might be taken for it.
+    # These ops make lengths that are not the batch's, and might be mistaken for it.
     return node.kind not in RULES and node.kind not in ("Unique", "UniqueV2", "Where")
 
 

@@ -12,27 +12,20 @@ _LEAST_ELEMENTS = 1 << 16
 
 
 def transpose_rows(function: Function) -> None:
-    """`rows · Wᵀ` becomes `(W · rowsᵀ)ᵀ`."""
+    """Rewrites each `rows · Wᵀ` as `(W · rowsᵀ)ᵀ`, where that is faster."""
     for node in function.nodes():
         for called in node.functions:
             if not called.is_compiled:
                 transpose_rows(called)
-        if (
-            node.kind == "MatMul"
-            and node.attr("transpose_b")
-            and not node.attr("transpose_a")
-            and _pays(*node.inputs)
-        ):
+        is_transposed = node.kind == "MatMul" and node.attr("transpose_b") and not node.attr("transpose_a")
+        if is_transposed and _pays(*node.inputs):
             _rewrite(function, node)
 
 
 def _pays(rows: Tensor, weights: Tensor) -> bool:
     lengths = [*(rows.shape or [None]), *(weights.shape or [None])]
-    if (
-        None in lengths
-        or rows.dtype != tf.float32
-        or weights.node.kind not in ("ReadVariableOp", ARGUMENT, "Identity")
-    ):
+    is_weight = weights.node.kind in ("ReadVariableOp", ARGUMENT, "Identity")
+    if None in lengths or rows.dtype != tf.float32 or not is_weight:
         return False
     count, _, outputs, inputs = map(int, lengths)
     return outputs * inputs >= _LEAST_ELEMENTS and count <= min(outputs, inputs)

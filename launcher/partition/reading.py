@@ -7,14 +7,14 @@ import tensorflow as tf
 from launcher.internals.tensorflow import called_graph, op_def
 from launcher.partition.graph import Function, Node, Shape, Tensor, UnsupportedError
 
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _CALLED = {
-    **dict.fromkeys(CALLS, ("f",)),
+    **dict.fromkeys(_CALLS, ("f",)),
     **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
     **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
     **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
 }
-# These speak of the whole batch's shapes, or of nodes and inputs that may not be there any more.
+# These describe the whole batch's shapes, or nodes and inputs that may be gone.
 _STALE_ATTRS = (
     *("_output_shapes", "_class", "_read_only_resource_inputs", "_collective_manager_ids"),
     *("_input_hostmem", "_output_hostmem"),
@@ -24,11 +24,11 @@ _STALE_ATTRS = (
 def read(graph: Any, inputs: int | None = None, outputs: int | None = None) -> Function:
     function = Function()
     function.arguments = [function.new_argument(each.dtype, _shape(each)) for each in graph.inputs[:inputs]]
-    function.outputs, function.effects = _lay_in(function, graph, function.arguments, outputs, "", [])
+    function.outputs, function.effects = _inline(function, graph, function.arguments, outputs, "", [])
     return function
 
 
-def _lay_in(
+def _inline(
     function: Function,
     graph: Any,
     arguments: list[Tensor],
@@ -55,18 +55,18 @@ def _lay_in(
 def _read_op(
     function: Function, op: Any, inputs: list[Tensor], controls: list[Node], prefix: str
 ) -> tuple[list[Tensor], Node]:
-    """Its outputs, and the node that has run once it has."""
+    """Reads one op. Returns its outputs, and the node to wait for in its place."""
     definition, name = op.node_def, prefix + op.name
     attrs = definition.attr
     for stale in _STALE_ATTRS:
         if stale in attrs:
             del attrs[stale]
-    is_compiled = op.type in CALLS and "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+    is_compiled = op.type in _CALLS and "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
     # A call of a function of TensorFlow 1, as in `tf.nn.ctc_loss`, has that function's name as its type.
-    if (op.type in CALLS and not is_compiled) or op_def(op.type) is None:
-        inner, _, count = _called(op, attrs["f"].func.name if op.type in CALLS else op.type)
+    if (op.type in _CALLS and not is_compiled) or op_def(op.type) is None:
+        inner, _, count = _called(op, attrs["f"].func.name if op.type in _CALLS else op.type)
         start = [Node(function, f"{name}/start", "NoOp", [], [], {}, controls)] if controls else []
-        outputs, effects = _lay_in(function, inner, inputs, count, f"{name}/", start)
+        outputs, effects = _inline(function, inner, inputs, count, f"{name}/", start)
         return outputs, Node(function, f"{name}/done", "NoOp", [], [], {}, [*start, *effects])
     if op.type == "Placeholder":
         raise UnsupportedError(f"its graph has a placeholder, {name}")
@@ -91,7 +91,7 @@ def _called(op: Any, name: str) -> tuple[Any, int, int]:
 
 
 def _in_order(last: list[Any], known: set[Any]) -> list[Any]:
-    """The ops that these need, each after its inputs, and otherwise as they were traced."""
+    """The ops that `last` needs, each after its inputs, and otherwise in the order of tracing."""
     needed, pending = {}, list(last)
     while pending:
         if (op := pending.pop()) not in needed and op not in known:

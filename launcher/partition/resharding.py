@@ -1,4 +1,4 @@
-"""Ops that take a value from one layout to another, and shapes from the whole's to a worker's."""
+"""Ops that convert a value between layouts, and a shape between the whole tensor's and a worker's."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ class Resharder(Builder):
         return self.to(value, WHOLE)
 
     def to(self, value: Value, layout: Layout) -> Tensor:
-        """To split a value, the caller must know that its axis has the length which the layout says."""
+        """The value's tensor in this layout. For a Split, the axis must have the length that it implies."""
         own = value.split
         if value.layout == layout or (own and isinstance(layout, Split) and own.common(layout)):
             return value.tensor
@@ -71,21 +71,21 @@ class Resharder(Builder):
         return self.rows * (split.outer or sizes.fresh()) * (split.inner or sizes.fresh())
 
     def local_shape(self, shape: Tensor, rank: int, axis: int) -> Tensor:
-        """A length of -1 stays negative."""
+        """A worker's shape, from the whole tensor's. A length of -1 stays -1."""
         return self._rescale(shape, rank, axis, "total", "count")
 
     def whole_shape(self, shape: Tensor, rank: int, axis: int) -> Tensor:
         return self._rescale(shape, rank, axis, "count", "total")
 
     def shape_of(self, value: Value, dtype: Any = tf.int32) -> Tensor:
-        """The whole's shape, with no message."""
+        """The whole tensor's shape. A split value needs no message for it."""
         if value.sizes is not None and all(isinstance(each, int) for each in value.sizes):
             return self.constant(value.sizes, dtype)
         shape = self.op("Shape", self.whole(value) if value.layout is LEAD else value.tensor, out_type=dtype)
         return self.whole_shape(shape, value.rank, value.split.axis) if value.split else shape
 
     def take_or_broadcast(self, value: Value, split: Split, partner: Value) -> Tensor:
-        """For an axis that may turn out to have length 1, and otherwise is as long as the partner's."""
+        """A worker's rows of an axis that turns out to have either length 1 or the partner's length."""
         assert partner.split
         length = self.item(self.shape_of(value), split.axis)
         positions = self._positions(split, self.item(self.shape_of(partner), partner.split.axis))
@@ -93,7 +93,7 @@ class Resharder(Builder):
         return self.op("GatherV2", self.whole(value), positions, split.axis)
 
     def require_length(self, length: Tensor, split: Split) -> None:
-        """Where one process would fail on shapes that differ, a share of each may fit. The next ops wait."""
+        """Asserts that an axis fits the batch. Shards may fit each other where whole tensors would not."""
         length = self.cast(length, tf.int32)
         unit = self.op("Mul", self.place["total"], (split.outer or 1) * (split.inner or 1))
         left = self.op("FloorMod" if None in split else "Sub", length, unit)
@@ -140,12 +140,8 @@ class Resharder(Builder):
             return self.op("GatherV2", whole, self._positions(split, length), split.axis)
         at_axis = np.arange(value.rank) == split.axis
         begin = self.op("Mul", self.place["begin"], at_axis)
-        return self.op(
-            "Slice",
-            whole,
-            begin,
-            self.op("SelectV2", self.constant(at_axis, tf.bool), self.place["count"], -1),
-        )
+        size = self.op("SelectV2", self.constant(at_axis, tf.bool), self.place["count"], -1)
+        return self.op("Slice", whole, begin, size)
 
     def _all_gather(self, value: Value, split: Split) -> Tensor:
         shape = self.shape_of(value)
@@ -158,7 +154,7 @@ class Resharder(Builder):
         return self.all_reduce(self.op("Reshape", padded, shape), value.sizes, is_exact=True)
 
     def _broadcast(self, tensor: Tensor, shape: Sizes | None) -> Tensor:
-        """The other workers have a scalar zero in place of what only the lead computes."""
+        """The lead's tensor, on all workers. The others have a scalar zero in its place, so a sum does it."""
 
         def from_lead(kind: str, of_result: Sizes) -> Tensor:
             (node := self.node(kind, tensor)).is_lead_only = True
@@ -175,7 +171,7 @@ class Resharder(Builder):
         return self.all_reduce(self.op("BroadcastTo", tensor, lengths), shape, is_exact=True)
 
     def _blocks(self, split: Split, length: Tensor) -> tuple[Tensor, Tensor]:
-        """`outer` and `inner`, from the whole axis's length."""
+        """The split's `outer` and `inner` as tensors, given the whole axis's length."""
         other = self.op("FloorDiv", length, self.op("Mul", self.place["total"], split.outer or split.inner))
         return (self.constant(split.outer), other) if split.outer else (other, self.constant(split.inner))
 
@@ -194,10 +190,9 @@ class Resharder(Builder):
     def _rescale(self, shape: Tensor, rank: int, axis: int, old: str, new: str) -> Tensor:
         for name in (old, new):
             if (key := (name, rank, axis, shape.dtype)) not in self._scales:
-                with self.inside(self.top, "Rows"):  # With a capital, the report takes it for no layer.
+                with self.inside(self.top, "Rows"):  # The capital keeps the report from seeing a layer.
                     at_axis = self.constant(np.arange(rank) == axis, tf.bool)
-                    self._scales[key] = self.cast(
-                        self.op("SelectV2", at_axis, self.place[name], 1), shape.dtype
-                    )
+                    scale = self.op("SelectV2", at_axis, self.place[name], 1)
+                    self._scales[key] = self.cast(scale, shape.dtype)
         divisor, factor = (self._scales[name, rank, axis, shape.dtype] for name in (old, new))
         return self.op("Maximum", self.op("Mul", self.op("FloorDiv", shape, divisor), factor), -1)

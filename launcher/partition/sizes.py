@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
-    """None unless it is whole whatever the symbols stand for."""
+    """The quotient, or None unless it is a whole number whatever the symbols stand for."""
     (factor, symbols), (by, cancelled) = _parts(dividend), _parts(divisor)
     left = list(symbols)
     for symbol in cancelled:
@@ -64,7 +65,7 @@ def static(size: Size | None) -> int | None:
 
 
 def pattern(size: Size, other: Size | None = None) -> Size:
-    """What holds of a size in every turn of a loop, and also of `other`. `instance` makes it a size again."""
+    """What holds of `size`, and of `other`, in every iteration of a loop. `instance` turns it back."""
     factor, symbols = _parts(size)
     own = _size(factor, {each if each in ROWS.symbols else _ANY for each in symbols})
     if symbols.count(ROWS.symbols[0]) > 1 or (other is not None and own != pattern(other)):
@@ -79,9 +80,7 @@ def instance(size: Size) -> Size:
 
 def estimate(size: Size, rows: int, unknown: int) -> int:
     factor, symbols = _parts(size)
-    return abs(factor) * int(
-        functools.reduce(operator.mul, (rows if each in ROWS.symbols else unknown for each in symbols), 1)
-    )
+    return abs(factor) * math.prod(rows if each in ROWS.symbols else unknown for each in symbols)
 
 
 def _parts(size: Size) -> tuple[int, tuple[str, ...]]:

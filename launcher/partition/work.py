@@ -19,7 +19,7 @@ _HEAVY = ("MatMul", "Einsum", "Conv2D", "Conv3D", "Conv2dNative")
 _FREE = ("Reshape", "Squeeze", "ExpandDims", "Const", "Assert", "PrintV2", "ReadVariableOp", "EnsureShape")
 _WITHOUT_ELEMENTS = {tf.variant, tf.resource}
 _FLOPS_AN_ELEMENT = 8  # An op that only passes over memory takes about as long as this many.
-_GUESS = 32  # for a length or a loop's turns that only the run will tell
+_GUESS = 32  # for a length or a loop's iterations that only the run will tell
 
 
 class Cost(NamedTuple):
@@ -40,7 +40,7 @@ def is_heavy(node: Node) -> bool:
 
 
 def measure(function: Function, costs: Mapping[Node, Cost], rows: int, weights: Collection[object]) -> Work:
-    """`weights` has the variables' shapes."""
+    """Estimates a function's floating-point operations. `weights` has the variables' shapes."""
     totals: dict[Node | None, float] = collections.defaultdict(float)
 
     def add(cost: Cost, times: float) -> None:
@@ -59,14 +59,15 @@ def measure(function: Function, costs: Mapping[Node, Cost], rows: int, weights: 
             if node in costs:
                 add(costs[node], times)
             for called in node.functions:
-                walk(called, times * _turns(node) if "While" in node.kind else times / len(node.functions))
+                is_loop = "While" in node.kind
+                walk(called, times * _iterations(node) if is_loop else times / len(node.functions))
 
     walk(function, 1)
     return Work(totals.pop(None, 0), {node: flops for node, flops in totals.items() if node and flops})
 
 
 def _shapes(values: Sequence[Value], traced: Sequence[Tensor]) -> list[Sizes]:
-    """A rule leaves open many lengths that TensorFlow knows. A list or a handle has no elements."""
+    """The values' sizes, with the lengths that TensorFlow knows. A list or a handle has no elements."""
     shapes = []
     for at, value in enumerate(values):
         own, fixed = value.sizes or (), traced[at].shape if len(values) == len(traced) else None
@@ -80,14 +81,14 @@ def _lengths(shapes: list[Sizes], rows: int) -> list[list[int]]:
     return [[sizes.estimate(each, rows, _GUESS) for each in shape] for shape in shapes]
 
 
-def _turns(loop: Node) -> int:
-    """`tf.while_loop` passes its `maximum_iterations` second, and a recurrent layer takes just so many."""
+def _iterations(loop: Node) -> int:
+    """A loop's `maximum_iterations`, which is exact for a recurrent layer, or else a guess."""
     most = tf.get_static_value(loop.origin.inputs[1]) if len(loop.origin.inputs) > 1 else None
     return int(most) if most is not None and most.shape == () and most > 0 else _GUESS
 
 
 def _has_rows(shapes: list[Sizes], rows: int) -> bool:
-    """Noise, say, comes from no split tensor, so only its shape tells. A vector is too small to count."""
+    """Whether a shape has the batch's rows, as noise does with no split input. Vectors don't count."""
     lengths = (length for shape in shapes if shape[1:] for length in shape[:2])
     return any(length == rows or sizes.quotient(length, sizes.ROWS) for length in lengths)
 

@@ -10,14 +10,14 @@ from launcher.partition.graph import Builder, Function, Node, Tensor
 
 
 def write(function: Function, name: str, is_lead: bool = True, scope: str = "") -> list[Any]:
-    """The function itself comes last, after those that it calls. `scope` goes before each op's name."""
+    """The function's FunctionDef, after those that it calls. `scope` goes before each op's name."""
     library: list[Any] = []
     _Writer(library, is_lead, scope).write(function, name)
     return library
 
 
 def unique_names(nodes: list[Node]) -> dict[Node, str]:
-    """A traced op keeps its name, by which the report knows it."""
+    """A unique name for each node. A traced op keeps its name, by which the report knows it."""
     names: dict[Node, str] = {}
     taken: set[str] = set()
     for node in sorted(nodes, key=lambda node: node.origin is None):
@@ -92,19 +92,19 @@ def _references(node: Node, name: str) -> Iterator[str]:
 
 
 def _reference(name: str, tensor: Tensor) -> str:
-    return next(_references(_nothing(tensor.dtype), name))
+    return next(_references(_dummy(tensor.dtype), name))
 
 
 def _write_stand_in(definition: Any, node: Node, names: dict[Node, str]) -> None:
-    """It waits for what the lead's op waits for, so that all workers keep one order."""
+    """Writes dummies for a lead-only op. They wait for the same ops, so all workers keep one order."""
     waits = dict.fromkeys(f"^{names[each]}" for each in node.predecessors)
     definition.node_def.add(name=names[node], op="NoOp", input=list(waits))
     for output in node.outputs:
-        made, name = _nothing(output.dtype), f"{names[node]}.out{output.index}"
+        made, name = _dummy(output.dtype), f"{names[node]}.out{output.index}"
         definition.node_def.add(name=name, op=made.kind, input=[f"^{names[node]}"], attr=made.attrs)
 
 
-def _nothing(dtype: Any) -> Node:
+def _dummy(dtype: Any) -> Node:
     builder = Builder(Function())
     if dtype == tf.resource:
         return builder.node("VarHandleOp", dtype=tf.float32, shape=[])

@@ -1,4 +1,4 @@
-"""Loops, branches and compiled calls. Their conditions are whole, so all workers take the same way."""
+"""Loops, branches and compiled calls. Their conditions are whole, so all workers take the same path."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,16 +23,16 @@ _NEED_XLA = (
 )
 
 
-class _Slot(NamedTuple):
-    """What holds of a loop's variable in every turn."""
+class _Invariant(NamedTuple):
+    """What holds of a loop variable in every iteration."""
 
     layout: Layout
     sizes: Any
     known: Any
     is_blank: bool
-    is_settled: bool = False  # The body's result is brought to this layout, whatever its own.
+    is_pinned: bool = False  # The body's result is converted to this layout, whatever its own.
 
-    def is_like(self, other: "_Slot") -> bool:
+    def is_like(self, other: "_Invariant") -> bool:
         own, theirs = (None if each.known is None else each.known.tolist() for each in (self, other))
         return (*self[:2], own, *self[3:]) == (*other[:2], theirs, *other[3:])
 
@@ -42,15 +42,15 @@ def loop(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
     (condition,), (body,) = node.called["cond"], node.called["body"]
     inputs = [_without_partial(into, each) for each in inputs]
     carried = [at for at in range(len(inputs)) if not _is_passed_on(body, at)]
-    slots = {at: _first_slot(inputs[at]) for at in carried}
+    invariants = {at: _first_invariant(inputs[at]) for at in carried}
     draws = {each: into.draws[each] for each in counted(body)}
 
     def enter(traced: Function) -> tuple[Function, list[Value]]:
         function, arguments = Function(), list(inputs)
-        for at, slot in slots.items():
+        for at, invariant in invariants.items():
             function.arguments.append(argument := function.new_argument(inputs[at].tensor.dtype))
-            arguments[at] = instance(argument, *slot[:3])
-            arguments[at].blank = (lambda _, own=argument: own) if slot.is_blank else None
+            arguments[at] = instance(argument, *invariant[:3])
+            arguments[at].blank = (lambda _, own=argument: own) if invariant.is_blank else None
             arguments[at].culprit = inputs[at].culprit
         into.draws |= {each: function.new_argument(tf.int64) for each in draws}
         function.arguments += [into.draws[each] for each in draws]
@@ -59,30 +59,27 @@ def loop(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
 
     for _ in range(_MOST_TRIES):
         new_body, results = enter(body)
-        before, slots = slots, {at: _widened(into, slots[at], inputs[at], results[at]) for at in carried}
-        if all(slots[at].is_like(before[at]) for at in carried):
+        before = invariants
+        invariants = {at: _widened(into, before[at], inputs[at], results[at]) for at in carried}
+        if all(invariants[at].is_like(before[at]) for at in carried):
             break
-        if any(before[at].layout is WHOLE and isinstance(slots[at].layout, Split) for at in carried):
-            # A list that took a state while that was still whole may now hold its shares.
-            wholes = [at for at in carried if inputs[at].blank and slots[at].layout is WHOLE]
-            slots |= {at: _first_slot(inputs[at]) for at in wholes if not slots[at].is_settled}
+        if any(before[at].layout is WHOLE and isinstance(invariants[at].layout, Split) for at in carried):
+            # A list that was given a state while that was whole may now hold its shards.
+            wholes = [at for at in carried if inputs[at].blank and invariants[at].layout is WHOLE]
+            invariants |= {at: _first_invariant(inputs[at]) for at in wholes if not invariants[at].is_pinned}
     else:
         raise UnsupportedError(f"the layouts in the loop {node.name} do not settle")
-    models = {at: Value(inputs[at].tensor, slot.layout, slot.sizes) for at, slot in slots.items()}
+    models = {at: Value(inputs[at].tensor, each.layout, each.sizes) for at, each in invariants.items()}
     # An output that is dropped may have waited for the body's effects.
-    new_body.effects += [
-        each.tensor.node
-        for each in results
-        if each.tensor.node.controls and each.tensor.node.function is new_body
-    ]
-    _finish(
-        into, new_body, [(results[at], models[at]) for at in carried], [into.draws[each] for each in draws]
-    )
+    producers = (each.tensor.node for each in results)
+    new_body.effects += [each for each in producers if each.controls and each.function is new_body]
+    counters = [into.draws[each] for each in draws]
+    _finish(into, new_body, [(results[at], models[at]) for at in carried], counters)
     new_condition, (goes_on,) = enter(condition)
     _finish(into, new_condition, [(goes_on, Value(goes_on.tensor, WHOLE, ()))])
     captured = share_captures([new_condition, new_body])
     new_body.outputs += new_body.captures.values()
-    given = [*(_brought(into, inputs[at], models[at]) for at in carried), *draws.values(), *captured]
+    given = [*(_converted(into, inputs[at], models[at]) for at in carried), *draws.values(), *captured]
     dtypes = [each.dtype for each in given]
     # With no `output_shapes`, TensorFlow would take the variables to end in the shapes that they began in.
     called = {"cond": [new_condition], "body": [new_body]}
@@ -90,7 +87,7 @@ def loop(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
     into.draws |= zip(draws, new.outputs[len(carried) :], strict=False)
     outputs = [_after(into, each, new) if each.tensor.dtype == tf.resource else each for each in inputs]
     for at, tensor in zip(carried, new.outputs, strict=False):
-        outputs[at] = instance(tensor, *slots[at][:3])
+        outputs[at] = instance(tensor, *invariants[at][:3])
         outputs[at].culprit = results[at].culprit
     return outputs
 
@@ -119,16 +116,8 @@ def branch(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
         _finish(into, function, list(zip(values, models, strict=True)), counters)
     captured = share_captures(list(results))
     dtypes = [each.dtype for each in (*node.outputs, *draws.values())]
-    new = _call(
-        into,
-        node,
-        [choice, *captured],
-        dtypes,
-        called,
-        Tin=[each.dtype for each in captured],
-        Tout=dtypes,
-        output_shapes=[],
-    )
+    types = {"Tin": [each.dtype for each in captured], "Tout": dtypes}
+    new = _call(into, node, [choice, *captured], dtypes, called, **types, output_shapes=[])
     into.draws |= zip(draws, new.outputs[len(models) :], strict=True)
     return [
         instance(tensor, each.layout, each.sizes, each.known)
@@ -138,7 +127,7 @@ def branch(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
 
 @rule("PartitionedCall StatefulPartitionedCall", always=True)
 def compiled_call(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
-    """It stays compiled unless it needs a message, which XLA cannot send."""
+    """Rewrites a compiled call. It stays compiled unless it needs a message, which XLA cannot send."""
     inputs = [_without_partial(into, each) for each in inputs]
     was_compiled, into.is_compiled = into.is_compiled, True
     with into.inside(function := Function()):
@@ -161,7 +150,7 @@ def compiled_call(into: Partitioner, node: Node, inputs: list[Value]) -> list[Va
 
 
 def _compile_alone(into: Partitioner, node: Node) -> None:
-    """The node becomes a call of a compiled function that has only its op."""
+    """Turns a node into the call of a compiled function that has only its op."""
     with into.inside(function := Function()):
         function.outputs = into.copy(node, node.inputs).outputs
     function.is_compiled = True
@@ -179,26 +168,27 @@ def _is_passed_on(body: Function, at: int) -> bool:
 
 
 def _without_partial(into: Partitioner, value: Value) -> Value:
-    """It is summed before the call, where it can share a message."""
+    """Sums a partial value before the call, where it can share a message with other sums."""
     return Value(into.whole(value), WHOLE, value.sizes) if value.layout is PARTIAL else value
 
 
-def _first_slot(value: Value) -> _Slot:
+def _first_invariant(value: Value) -> _Invariant:
     is_free = value.recompute or (value.layout is LEAD and value.tensor.is_numeric)
     is_list = value.tensor.dtype == tf.variant
-    return _Slot(WHOLE if is_free and not is_list else value.layout, *summary(value), value.blank is not None)
+    layout = WHOLE if is_free and not is_list else value.layout
+    return _Invariant(layout, *summary(value), value.blank is not None)
 
 
-def _widened(into: Partitioner, slot: _Slot, first: Value, result: Value) -> _Slot:
+def _widened(into: Partitioner, invariant: _Invariant, first: Value, result: Value) -> _Invariant:
     if result.blank:
-        return slot
-    if slot.is_blank:
-        return _Slot(result.layout, *summary(result), False)
-    shape, known = summary(Value(result.tensor, slot.layout, slot.sizes, slot.known), result)
-    layout, is_settled = slot.layout, slot.is_settled
+        return invariant
+    if invariant.is_blank:
+        return _Invariant(result.layout, *summary(result), False)
+    shape, known = summary(Value(result.tensor, invariant.layout, invariant.sizes, invariant.known), result)
+    layout, is_pinned = invariant.layout, invariant.is_pinned
     if result.layout is LEAD and not result.tensor.is_numeric:
         layout = LEAD
-    elif layout is WHOLE and not is_settled:
+    elif layout is WHOLE and not is_pinned:
         is_open = result.tensor.is_numeric or first.blank
         if result.split and is_open and (first.blank or into.can_split(first.sizes, result.split)):
             layout, shape = result.split, shape if result.tensor.is_numeric else summary(result)[0]
@@ -207,19 +197,18 @@ def _widened(into: Partitioner, slot: _Slot, first: Value, result: Value) -> _Sl
     elif isinstance(layout, Split):
         common = result.split and layout.common(result.split)
         if common or not into.can_split(result.sizes, layout):
-            layout, is_settled = common or WHOLE, not common
+            layout, is_pinned = common or WHOLE, not common
     if isinstance(layout, Split):
         if shape is None:
-            return _Slot(WHOLE, None, None, False, True)
+            return _Invariant(WHOLE, None, None, False, True)
         shape = _with_rows(into, shape, layout)
-    return _Slot(layout, shape, known, False, is_settled)
+    return _Invariant(layout, shape, known, False, is_pinned)
 
 
 def _common(into: Partitioner, values: Sequence[Value]) -> Value:
-    """A model of an output that suits every branch."""
-    given = [each for each in values if not each.blank and each.tensor.node.kind != "FakeParam"] or list(
-        values
-    )
+    """A value with the layout and sizes that suit this output of every branch."""
+    real = [each for each in values if not each.blank and each.tensor.node.kind != "FakeParam"]
+    given = real or values
     model = Value(given[0].tensor, WHOLE, *summary(given[0]))
     for each in given[1:]:
         model.sizes, model.known = summary(model, each)
@@ -242,7 +231,7 @@ def _with_rows(into: Partitioner, shape: Any, split: Split) -> Any:
     return (*shape[: split.axis], *length, *shape[split.axis + 1 :])
 
 
-def _brought(into: Partitioner, value: Value, model: Value) -> Tensor:
+def _converted(into: Partitioner, value: Value, model: Value) -> Tensor:
     if model.layout is LEAD:  # What the other workers have in its place is never used.
         return value.tensor if value.layout is LEAD else into.whole(value)
     return like(into, value, model)
@@ -252,13 +241,13 @@ def _finish(
     into: Partitioner, function: Function, outputs: list[tuple[Value, Value]], draws: Sequence[Tensor] = ()
 ) -> None:
     with into.inside(function):
-        function.outputs = [into.op("Identity", _brought(into, *each)) for each in outputs]
+        function.outputs = [into.op("Identity", _converted(into, *each)) for each in outputs]
         function.outputs += [into.op("Identity", each) for each in draws]
         messages.schedule(into, into.transport, into.sent)
 
 
 def share_captures(functions: list[Function]) -> list[Tensor]:
-    """Give the functions the same arguments: those tensors from outside that any of them uses."""
+    """Gives the functions the same arguments: those tensors from outside that any of them uses."""
     used = {tensor for function in functions for node in function.nodes() for tensor in node.inputs}
     outer = dict.fromkeys(
         outer for each in functions for outer, inner in each.captures.items() if inner in used
@@ -280,7 +269,7 @@ def _call(
     new.called, new.device, new.origin = called, node.device, node.origin
     if messages.has_messages(new, into.sent):
         new.kind = _STATEFUL.get(new.kind, new.kind.removeprefix("Stateless"))
-        # As one op, a loop takes its turns one after another, and so sends its messages in order.
+        # Unless it is lowered, a loop runs its iterations in turn, and so sends its messages in order.
         new.attrs = {name: value for name, value in new.attrs.items() if name != "_lower_using_switch_merge"}
     return new
 

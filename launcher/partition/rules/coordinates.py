@@ -1,8 +1,8 @@
 """Gathers and scatters whose indices are built on `range(rows)`, as `batch_dims` and its gradient have them.
 
-Such an index nearly always points into its own row, but only the run can tell. So the workers ask each other
-with one number, and gather the whole inputs only if some index points into another's rows. The estimate of
-work takes it that none does.
+Such an index nearly always points into its own row, but only the run can tell. So the workers all-reduce one
+flag, and gather the whole inputs only if some index points into another worker's rows. The estimate of work
+assumes that none does.
 """
 
 import tensorflow as tf
@@ -23,7 +23,7 @@ _KEEP_THE_ROW = {
 
 @rule("Range")
 def count(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """TensorFlow doesn't know that `range(rows)` is as long as the batch."""
+    """Splits `range(rows)`, which TensorFlow doesn't know to be as long as the batch."""
     start, stop, step = (folding.elements(each).item() for each in inputs)
     if start != 0 or sizes.quotient(stop, step) != into.rows:
         return None
@@ -44,7 +44,7 @@ def gather(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | 
     length = into.item(into.shape_of(table), 0)
     shifted, strays = _shifted(into, given[1].tensor, length, depth if has_coordinates else None)
     local = [table.tensor, shifted, *map(into.whole, inputs[2:])]
-    made = _unless(into, node, strays, local, given, layout, shape)
+    made = _local_unless(into, node, strays, local, given, layout, shape)
     return into.shared(node, inputs, [made], [layout], [shape], False)
 
 
@@ -68,12 +68,12 @@ def scatter(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] |
         local = [shifted, updates.tensor, into.local_shape(whole, len(shape), 0)]
     else:
         local = [updates.tensor, shifted, into.item(into.local_shape(into.op("Pack", [whole]), 1, 0), 0)]
-    made = _unless(into, node, strays, local, given, rows, shape)
+    made = _local_unless(into, node, strays, local, given, rows, shape)
     return into.shared(node, inputs, [made], [rows], [shape], False)
 
 
 def _counts_rows(into: Partitioner, indices: Tensor) -> bool:
-    """Whether a range over the rows goes into them. A wrong answer only costs time."""
+    """Whether the indices are built on a range over the rows. A wrong answer only costs time."""
     seen, pending = set(), [indices]
     while pending and indices.dtype in (tf.int32, tf.int64):
         if (node := pending.pop().node) in seen:
@@ -112,7 +112,7 @@ def _shifted(into: Partitioner, indices: Tensor, length: Tensor, depth: int | No
     return shifted, into.all_reduce(into.op("Any", is_outside, 0), ())
 
 
-def _unless(
+def _local_unless(
     into: Partitioner,
     node: Node,
     strays: Tensor,

@@ -48,7 +48,7 @@ def ensure_shape(into: Partitioner, node: Node, inputs: list[Value]) -> list[Val
     value, wanted = inputs[0], node.outputs[0].shape
     if not value.split or wanted is None or len(wanted) != value.rank:
         return None
-    if wanted[value.split.axis] not in (None, value.shape[value.split.axis]):  # Check the whole's length.
+    if wanted[value.split.axis] not in (None, value.shape[value.split.axis]):  # Check the whole length.
         length = into.item(into.shape_of(value), value.split.axis)
         check = into.node("Assert", into.op("Equal", length, wanted[value.split.axis]), [length])
         into.controls = [*into.controls, check]
@@ -59,7 +59,7 @@ def ensure_shape(into: Partitioner, node: Node, inputs: list[Value]) -> list[Val
 
 @rule("Add AddV2 AddN Sub Neg Cast Reshape Transpose Squeeze ExpandDims")
 def stay_partial(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """A linear op can come before the sum, which then serves several terms, or every turn of a loop."""
+    """Applies a linear op before the sum, so that one sum serves several terms or a whole loop."""
     terms = inputs if node.kind in ("Add", "AddV2", "AddN", "Sub") else inputs[:1]
     partial = [each for each in terms if each.layout is PARTIAL]
     source, result = terms[0].tensor.dtype, node.outputs[0].dtype
@@ -72,13 +72,13 @@ def stay_partial(into: Partitioner, node: Node, inputs: list[Value]) -> list[Val
     if node.kind != "AddN" and any(each.sizes is None or each.sizes != terms[0].sizes for each in terms[1:]):
         return None
     if into.function is into.top and any(map(_is_small_and_just_summed, terms)):
-        return None  # Summed now, the other terms travel with that one. Later they would need a message more.
+        return None  # Summed now, the other terms share that term's message instead of needing one more.
     local = [*(into.to(each, PARTIAL) for each in terms), *map(into.whole, inputs[len(terms) :])]
     return [Value(into.copy(node, local).outputs[0], PARTIAL, terms[0].sizes if terms[1:] else None)]
 
 
 def _is_small_and_just_summed(term: Value) -> bool:
-    """As the mean in a BatchNormalization's variance is."""
+    """Whether a term is small and comes straight from a sum, as the mean in BatchNormalization does."""
     count = None if term.sizes is None else sizes.static(sizes.product(term.sizes))
     if term.layout is not WHOLE or count is None or count > _SMALL:
         return False
@@ -90,7 +90,7 @@ def _is_small_and_just_summed(term: Value) -> bool:
 
 @rule("ConcatV2 Pack Pad StridedSliceGrad")
 def assemble_partial(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """The gradient of a weight that a loop's body cuts up. To sum the parts takes a message each turn."""
+    """Joins partial sums, as in the gradient of a weight that a loop slices, to save messages."""
     at_terms = {"ConcatV2": range(len(inputs) - 1), "Pad": [0], "StridedSliceGrad": [4]}
     terms = at_terms.get(node.kind, range(len(inputs)))
     if into.function is into.top or any(inputs[at].layout is not PARTIAL for at in terms):
@@ -101,7 +101,7 @@ def assemble_partial(into: Partitioner, node: Node, inputs: list[Value]) -> list
 
 @rule("ZerosLike OnesLike")
 def like_partial(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """A term has the shape of its sum."""
+    """Needs no message, since a partial sum has the shape of the total."""
     if inputs[0].layout is not PARTIAL:
         return None
     return [Value(into.copy(node, [inputs[0].tensor]).outputs[0], WHOLE, inputs[0].sizes)]
@@ -122,7 +122,7 @@ def elementwise(into: Partitioner, node: Node, inputs: list[Value]) -> list[Valu
 
 @labelled("Select")
 def select(node: Node, inputs: list[Value]) -> Labels:
-    """Its condition may have only the first axis."""
+    """The condition of a Select may have only the first axis."""
     return Labels([axes(each.rank) for each in inputs], [axes(inputs[1].rank)])
 
 

@@ -37,11 +37,8 @@ def _register(pattern: str, kinds: str) -> None:
         # Conv2DBackpropInput also takes a height and a width alone.
         shapes = {at: batch for at, each in enumerate(given) if each == "s" and _length(inputs[at]) == rank}
         kernel = [None] * len(node.outputs[0].shape or batch)
-        return Labels(
-            [batch if each == "b" else () for each in given],
-            [batch if made == "b" else kernel],
-            shapes=shapes,
-        )
+        labels = [batch if each == "b" else () for each in given]
+        return Labels(labels, [batch if made == "b" else kernel], shapes=shapes)
 
 
 def _length(vector: Value) -> int:
@@ -84,6 +81,5 @@ def dilate(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | 
         return None
     layout = Split(0, outer, split.inner)
     made = into.copy(node, [inputs[0].tensor, *map(into.whole, inputs[1:])]).outputs
-    return into.shared(
-        node, inputs, made, [layout], [(into.length(layout), *(sizes.fresh() for _ in inputs[0].shape[1:]))]
-    )
+    shape = (into.length(layout), *(sizes.fresh() for _ in inputs[0].shape[1:]))
+    return into.shared(node, inputs, made, [layout], [shape])

@@ -55,7 +55,7 @@ def segment_sum(node: Node, inputs: list[Value]) -> Labels:
 
 
 def is_worth_summing(length: Size, updates: Size, width: Size) -> bool:
-    """A few rows of a large table are cheaper to gather than the whole table is to sum."""
+    """Whether to sum a whole table. A few updates to a large one are cheaper to all-gather."""
     is_small = (sizes.static(length * width) or _SMALL_TABLE + 1) <= _SMALL_TABLE
     return isinstance(length, int) and (length <= (sizes.static(updates) or 0) or is_small)
 

@@ -13,7 +13,7 @@ from launcher.partition.layouts import LEAD, WHOLE, Layout, Value
 
 
 def summary(value: Value, other: Value | None = None) -> tuple[Any, Any]:
-    """The sizes and elements that hold for both values, in any turn of a loop."""
+    """The sizes and elements that hold for both values, in any iteration of a loop."""
     other = other or value
     shape = known = None
     if value.sizes is not None and other.sizes is not None and value.rank == other.rank:
@@ -24,7 +24,7 @@ def summary(value: Value, other: Value | None = None) -> tuple[Any, Any]:
 
 
 def instance(tensor: Tensor, layout: Layout, shape: Any, known: Any) -> Value:
-    """A value of which a summary holds."""
+    """A value with a summary's sizes and elements, and new symbols for those that vary."""
     if tensor.dtype != tf.variant:
         shape = shape and tuple(map(sizes.instance, shape))
         known = None if known is None else folding.array(np.frompyfunc(sizes.instance, 1, 1)(known))
@@ -42,10 +42,7 @@ def like(into: Partitioner, value: Value, model: Value) -> Tensor:
 @rule("EmptyTensorList TensorListReserve OptionalNone", always=True)
 def empty(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
     (value,) = into.replicate(node, inputs, [None])
-    is_list = (
-        node.kind.startswith(("Empty", "Tensor"))
-        and node.attr("element_dtype") != tf.variant.as_datatype_enum
-    )
+    is_list = node.kind != "OptionalNone" and node.attr("element_dtype") != tf.variant.as_datatype_enum
     if is_list and inputs[0].known is not None and inputs[0].known.ndim == 1:
         value.sizes = tuple(sizes.pattern(sizes.fresh() if each == -1 else each) for each in inputs[0].known)
 
@@ -116,9 +113,8 @@ def stack(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | N
     if not held.split:
         return into.replicate(node, inputs, [shape])
     local = [held.tensor, *map(into.whole, inputs[1:-1]), _element_shape(into, held, inputs[-1])]
-    return into.shared(
-        node, inputs, into.copy(node, local).outputs, [held.split.at(held.split.axis + 1)], [shape]
-    )
+    layout = held.split.at(held.split.axis + 1)
+    return into.shared(node, inputs, into.copy(node, local).outputs, [layout], [shape])
 
 
 @rule("TensorListLength OptionalHasValue TensorListElementShape")
@@ -139,16 +135,14 @@ def keep_layout(into: Partitioner, node: Node, inputs: list[Value]) -> list[Valu
     model = next((each for each in lists if each.split), lists[0])
     if any(each.layout != model.layout and not each.blank for each in lists):
         return None
-    local = [like(into, each, model) if each in lists else into.whole(each) for each in inputs]
-    shape = (
-        model.sizes if all(each.blank or each.sizes == model.sizes or model.split for each in lists) else None
-    )
-    result = Value(into.copy(node, local).outputs[0], model.layout, shape)
-    if all(each.blank for each in lists):
-        result.blank = lambda wanted: into.copy(
-            node, [like(into, each, wanted) if each in lists else into.whole(each) for each in inputs]
-        ).outputs[0]
-    return [result]
+
+    def made_like(wanted: Value) -> Tensor:
+        local = [like(into, each, wanted) if each in lists else into.whole(each) for each in inputs]
+        return into.copy(node, local).outputs[0]
+
+    has_one_shape = all(each.blank or each.sizes == model.sizes or model.split for each in lists)
+    blank = made_like if all(each.blank for each in lists) else None
+    return [Value(made_like(model), model.layout, model.sizes if has_one_shape else None, blank=blank)]
 
 
 @rule("OptionalFromValue", always=True)
@@ -177,13 +171,11 @@ def _same(value: Value, tensor: Tensor) -> Value:
 
 
 def _element_shape(into: Partitioner, model: Value, given: Value) -> Tensor:
-    """A worker's, from what is known of the elements and from the shape that the op was given."""
+    """A worker's shape of a list's elements, from what is known of them and the op's own input."""
     assert model.split
     axis, dtype = model.split.axis, given.tensor.dtype
-    fixed = into.constant(
-        [-1 if at == axis or not isinstance(each, int) else each for at, each in enumerate(model.shape)],
-        dtype,
-    )
+    lengths = [-1 if at == axis or not isinstance(each, int) else each for at, each in enumerate(model.shape)]
+    fixed = into.constant(lengths, dtype)
     if model.split.outer and model.split.inner:
         rows = into.op("Mul", into.cast(into.place["count"], dtype), model.split.outer * model.split.inner)
         fixed = into.op("SelectV2", into.constant(np.arange(model.rank) == axis, tf.bool), rows, fixed)

@@ -1,7 +1,5 @@
 """Fused batch normalisation. In training it is spelt out, so that its statistics are the whole batch's."""
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
 from launcher.partition import sizes
@@ -57,17 +55,16 @@ def forward(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] |
         variance = channels.mean(op("Square", centred))
         gain = op("Mul", scale, op("Rsqrt", op("AddV2", variance, node.attr("epsilon"))))
         result = op("AddV2", op("Mul", centred, channels.spread(gain)), channels.spread(offset))
-        unbiased = op(
-            "Mul", variance, op("RealDiv", channels.count, op("Maximum", op("Sub", channels.count, 1), 1))
-        )
-        blend: Callable[[Tensor, Tensor], Tensor] = lambda new, old: (  # noqa: E731
-            op("AddV2", op("Mul", new, factor), op("Mul", old, 1 - factor)) if has_history else new
-        )
+        correction = op("RealDiv", channels.count, op("Maximum", op("Sub", channels.count, 1), 1))
+        unbiased = op("Mul", variance, correction)
+
+        def blend(new: Tensor, old: Tensor) -> Tensor:
+            return op("AddV2", op("Mul", new, factor), op("Mul", old, 1 - factor)) if has_history else new
+
         made = [into.cast(result, value.tensor.dtype), blend(mean, old_mean), blend(unbiased, old_variance)]
         made += [mean, variance, into.constant(0, tf.float32)]
-    return into.shared(
-        node, inputs, made, [split, *[own] * 4, WHOLE], [value.sizes, *[channels.shape] * 4, None], False
-    )
+    shapes = [value.sizes, *[channels.shape] * 4, None]
+    return into.shared(node, inputs, made, [split, *[own] * 4, WHOLE], shapes, False)
 
 
 @rule("FusedBatchNormGradV3")
@@ -96,18 +93,10 @@ def backward(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] 
         )
         centred = op("Sub", op("Sub", upstream, shift), op("Mul", normal, slope))
         result = op("Mul", centred, channels.spread(op("Mul", scale, inverse)))
-        made = [
-            into.cast(result, value.tensor.dtype),
-            of_scale,
-            of_offset,
-            *[into.constant([], tf.float32)] * 2,
-        ]
-    shapes = [
-        value.sizes,
-        channels.shape,
-        channels.shape,
-        *(sizes.of_shape(each.shape) for each in node.outputs[3:]),
-    ]
+        made = [into.cast(result, value.tensor.dtype), of_scale, of_offset]
+        made += [into.constant([], tf.float32)] * 2
+    reserved = (sizes.of_shape(each.shape) for each in node.outputs[3:])
+    shapes = [value.sizes, channels.shape, channels.shape, *reserved]
     return into.shared(node, inputs, made, [split, sums, sums, WHOLE, WHOLE], shapes, False)
 
 

@@ -24,10 +24,8 @@ _RESERVED = 256  # A stateful kernel moves its counter this far for each number 
 def stateless(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
     shape = tuple(folding.elements(inputs[0]))
     layout = into.split_along(0, shape[0]) if shape else None
-    is_philox = inputs[3].tensor.node.kind == "StatelessRandomGetAlg" or inputs[3].ints in (
-        [_PHILOX],
-        [_AUTO],
-    )
+    alg = inputs[3]
+    is_philox = alg.tensor.node.kind == "StatelessRandomGetAlg" or alg.ints in ([_PHILOX], [_AUTO])
     # XLA draws in another order.
     if not (layout and is_philox) or into.is_compiled:
         return [into.split_if_rows(*into.replicate(node, inputs, [shape]))]
@@ -49,7 +47,7 @@ def stateless(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]
 
 @rule(" ".join(_STATELESS), always=True)
 def stateful(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """Its kernel's counter becomes an argument of the step. Unless it is `counted`, the lead draws."""
+    """Makes the op's counter an argument of the step. If the op is not `counted`, the lead draws."""
     if node not in into.draws:
         return None
     seeds = [node.attr("seed", 0), node.attr("seed2", 0)]
@@ -81,7 +79,7 @@ def counted(*functions: Function) -> list[Node]:
 
 
 def _advanced(into: Partitioner, counter: Tensor, steps: Tensor) -> Tensor:
-    """A counter of 128 bits, in two words."""
+    """A counter of 128 bits, held in two words, plus `steps`."""
     words = into.op("Bitcast", counter, type=tf.int64)
     low = into.op("AddV2", into.item(words, 0), steps)
     carries = into.op("LogicalAnd", into.op("Less", into.item(words, 0), 0), into.op("GreaterEqual", low, 0))

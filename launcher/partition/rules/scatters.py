@@ -29,7 +29,7 @@ def scatter_into(node: Node, inputs: list[Value]) -> Labels:
 
 @rule("Empty", always=True)
 def empty(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """Its elements are zeros, or may be anything. It is marked as stateful only to keep its buffer apart."""
+    """Treats Empty as a Fill with zeros. It is marked as stateful only to keep its buffer apart."""
     traced = node.outputs[0]
     if not traced.is_numeric:
         return None
@@ -40,7 +40,7 @@ def empty(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | N
 
 
 def _labels(indices: Value, rank: int) -> tuple[Axes, Axes, Axes]:
-    """Those of the indices, of the tensor that they index, and of the updates."""
+    """The labels of the indices, of the tensor that they index, and of the updates."""
     if indices.rank < 2 or not isinstance(depth := indices.shape[-1], int):
         raise UnknownError
     points, result = [("index", at) for at in range(indices.rank - 1)], axes(rank, range(depth))

@@ -1,11 +1,11 @@
-"""Ops that read a shape, take one, or move axes. Shapes are always the whole's, as in one process."""
+"""Ops that read a shape, take one, or move axes. Shapes are always the whole tensor's, as in one process."""
 
 import dataclasses
 
 import tensorflow as tf
 
 from launcher.partition import folding, sizes
-from launcher.partition.graph import Node, Tensor
+from launcher.partition.graph import Node
 from launcher.partition.interpreter import Partitioner, rule
 from launcher.partition.labels import Labels, apply, axes, is_never_one, labelled
 from launcher.partition.layouts import LEAD, PARTIAL, WHOLE, Layout, Split, UnknownError, Value
@@ -35,7 +35,7 @@ def constant(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value]:
 
 @rule("Fill BroadcastTo", always=True)
 def fill(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """What is as long as the batch is made in shares, so that the ops after it share their work too."""
+    """Makes a tensor that is as long as the batch in shards, so that the ops after it are split too."""
     at = int(node.kind == "BroadcastTo")
     shape, value = tuple(folding.elements(inputs[at])), inputs[1 - at]
     every = axes(len(shape))
@@ -46,9 +46,8 @@ def fill(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | No
         given = [own, ()] if at else [(), own]
         return apply(into, node, inputs, Labels(given, [every], broadcasts=True, shapes={at: every}))
     local = [into.whole(value), into.local_shape(into.whole(inputs[at]), len(shape), rows)]
-    return into.shared(
-        node, inputs, into.copy(node, local if at else local[::-1]).outputs, [Split(rows)], [shape]
-    )
+    made = into.copy(node, local if at else local[::-1]).outputs
+    return into.shared(node, inputs, made, [Split(rows)], [shape])
 
 
 @rule("Tile", always=True)
@@ -110,9 +109,7 @@ def reshape(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] |
         into.require_length(into.constant(fixed), layout)
     others = [*shape[: layout.axis], *shape[layout.axis + 1 :]]
     if all(isinstance(each, int) and each > 0 for each in others):
-        lengths: Tensor = into.constant(
-            [*others[: layout.axis], -1, *others[layout.axis :]], inputs[1].tensor.dtype
-        )
+        lengths = into.constant([*others[: layout.axis], -1, *others[layout.axis :]], inputs[1].tensor.dtype)
     else:
         lengths = into.local_shape(into.whole(inputs[1]), len(shape), layout.axis)
     return into.shared(node, inputs, into.copy(node, [value.tensor, lengths]).outputs, [layout], [shape])
@@ -127,7 +124,7 @@ def _resolved(asked: Sizes, before: Sizes | None) -> Sizes:
 
 
 def _after_reshape(rows: Size, before: Sizes, split: Split, after: Sizes) -> Split | None:
-    """In memory there are blocks of rows. An axis can have them if it begins and ends on their bounds."""
+    """The layout after a reshape: on an axis whose bounds in memory fit the blocks of rows, if any."""
     length = sizes.quotient(before[split.axis], rows * (split.outer or split.inner or 1))
     if length is None:
         length = sizes.fresh()
@@ -171,9 +168,5 @@ def squeeze(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] |
     shape = tuple(value.shape[axis] for axis in kept)
     if not (value.split and value.split.axis in kept):
         return into.replicate(node, inputs, [shape])
-    made = (
-        into.copy(node, [value.tensor], squeeze_dims=gone).outputs
-        if gone
-        else [into.op("Identity", value.tensor)]
-    )
-    return into.shared(node, inputs, made, [value.split.at(kept.index(value.split.axis))], [shape])
+    new = into.copy(node, [value.tensor], squeeze_dims=gone) if gone else into.node("Identity", value.tensor)
+    return into.shared(node, inputs, new.outputs, [value.split.at(kept.index(value.split.axis))], [shape])

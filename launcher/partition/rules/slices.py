@@ -25,7 +25,7 @@ def unstack(node: Node, inputs: list[Value]) -> Labels:
 
 @rule("ConcatV2")
 def join_batches(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
-    """Real and made-up images end to end, say. Each worker joins its own rows of both."""
+    """Concatenates batches, such as real and generated images. Each worker joins its own rows of each."""
     *parts, given = inputs
     (axis,) = given.axes(parts[0].rank)
     splits = sorted((each for each in parts if each.split), key=lambda each: each.recompute is not None)
@@ -49,16 +49,15 @@ def concatenate(node: Node, inputs: list[Value]) -> Labels:
 
 
 @rule("Split")
-def part_batches(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
+def split_batches(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
     value, count = inputs[1], len(node.outputs)
     split = value.split
     if not (split and [split.axis] == inputs[0].axes(value.rank) and split.outer) or split.outer % count:
         return None
     layout = split._replace(outer=split.outer // count)
     made = into.copy(node, [into.whole(inputs[0]), value.tensor]).outputs
-    return into.shared(
-        node, inputs, made, [layout] * count, [_with(value.shape, split.axis, into.length(layout))] * count
-    )
+    shape = _with(value.shape, split.axis, into.length(layout))
+    return into.shared(node, inputs, made, [layout] * count, [shape] * count)
 
 
 @labelled("Split SplitV")
@@ -111,9 +110,8 @@ def pad(node: Node, inputs: list[Value]) -> Labels:
 def slice_batches(into: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
     """`x[:rows]` or `x[rows:]` of batches that lie end to end."""
     value, index = inputs[0], _index(node, inputs[1:])
-    if not (
-        value.split and value.split.axis == 0 and len(index) == 1 and isinstance(part := index[0], slice)
-    ):
+    is_split_first = value.split and value.split.axis == 0
+    if not (is_split_first and len(index) == 1 and isinstance(part := index[0], slice)):
         return None
     start, stop = part.start or 0, value.shape[0] if part.stop is None else part.stop
     layout = _blocks(into, value, start, sizes.total([stop, start * -1])) if part.step == 1 else None
@@ -146,9 +144,8 @@ def _kept_axes(index: list[Any], shape: Sizes) -> tuple[Axes, Axes]:
     skipped = len(shape) - sum(each is not None and each is not ... for each in index)
     before: list[int | None] = []
     after: list[int | None] = []
-    for part in (
-        each for given in index for each in ([slice(None, None, 1)] * skipped if given is ... else [given])
-    ):
+    ellipsis = [slice(None, None, 1)] * skipped
+    for part in (each for given in index for each in (ellipsis if given is ... else [given])):
         label = None
         if isinstance(part, slice) and part.start in (None, 0) and part.step == 1:
             # A worker's axis is shorter, and a bound past its end is cut to it.
