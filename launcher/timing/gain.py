@@ -25,16 +25,16 @@ class Parts(NamedTuple):
     split: float  # all workers' parts together
     threaded: float  # of that, in ops that would use more cores
     repeated: float  # what every worker does alike, or the lead alone
-    sums: float  # the lead's, with no op beside them
+    sums: float  # the lead's time in sums, with no op running beside them
     waiting: float  # for the last worker to reach a sum
-    plumbing: float
+    plumbing: float  # the lead's time around its graph, such as sending rows
     shared: float  # the lead's whole time for all of these
 
 
 class Gain(NamedTuple):
     speedup: float
     with_all_cores: float  # the same figure for one process with the cores of all workers on the lead's host
-    neighbours: int  # those workers
+    neighbours: int  # the number of workers on the lead's host
     parts: Parts  # of the main step
     outside_us: float  # for each of its calls: the script's Python, its input and other steps
 
@@ -42,7 +42,7 @@ class Gain(NamedTuple):
 def estimate(
     shared: Iterable[Sharing], account: Account, traced: Mapping[str, Breakdown], hosts: Mapping[str, str]
 ) -> Gain | None:
-    """The first step is the main one, and must be known. Others that are not count as no faster."""
+    """The gain from sharing. None unless the first step was traced; other untraced ones gain nothing."""
     found = []
     for sharing in shared:
         step = traced.get(sharing.step) if sharing.step in account.steps else None
@@ -62,7 +62,7 @@ def estimate(
 
 
 def _parts(sharing: Sharing, step: Breakdown, hosts: Mapping[str, str]) -> Parts | None:
-    """A trace says what the time is spent on, and the lead's plain calls how long that takes."""
+    """A step's Parts, with their proportions from traces and their total from untraced calls."""
     plain = step.tally.lead_time if step.tally else None
     samples = [each for each in step.samples if len(_workers(each)) == sharing.workers and each.calls == 1]
     if not (plain and plain.calls and samples and step.is_whole) or step.typical.used_gpu:
@@ -82,7 +82,7 @@ def _parts(sharing: Sharing, step: Breakdown, hosts: Mapping[str, str]) -> Parts
 
 
 class _Call(NamedTuple):
-    """As Parts, of a traced call."""
+    """Microseconds of one traced call. The first five fields are those of Parts."""
 
     split: float
     threaded: float
@@ -114,7 +114,7 @@ def _of_call(sample: Sample, step: Breakdown, shared_share: float, hosts: Mappin
         stretches += [(op.start, op.end, "threaded") for op in maps[task]]
         # Within a host a sum is work for the same cores. Between hosts it is mostly waiting.
         local = (each for each in moving[task] if hosts.get(each.source) == hosts.get(task))
-        micros.update(_shared_out([*stretches, *((each.start, each.end, "sums") for each in local)]))
+        micros.update(_time_by_role([*stretches, *((each.start, each.end, "sums") for each in local)]))
 
     working = [*ops[lead], *maps[lead]]
     late = [
@@ -130,13 +130,11 @@ def _of_call(sample: Sample, step: Breakdown, shared_share: float, hosts: Mappin
     # The part of the batch's work that no rule splits is in every worker's time.
     copies = shared_share + (1 - shared_share) * len(workers)
     on_batch = (micros["rows"] + micros["threaded"]) / copies
+    updating = micros["update"] / len(workers)
     return _Call(
         split=on_batch * shared_share,
         threaded=micros["threaded"] / copies * shared_share,
-        repeated=on_batch * (1 - shared_share)
-        + micros["update"] / len(workers)
-        + micros["alone"]
-        + between_ops,
+        repeated=on_batch * (1 - shared_share) + updating + micros["alone"] + between_ops,
         sums=covered(with_sums) - covered(working),
         waiting=covered(with_waits) - covered(with_sums),
         summing=covered(summing),
@@ -148,8 +146,8 @@ def _workers(sample: Sample) -> set[str]:
     return {op.task for op in sample.ops}
 
 
-def _shared_out(stretches: Iterable[tuple[int, int, Role]]) -> dict[Role, float]:
-    """Ops that overlap compete for the same cores, so each gets an equal part of every instant."""
+def _time_by_role(stretches: Iterable[tuple[int, int, Role]]) -> dict[Role, float]:
+    """The time of each role. Overlapping ops compete for cores, so they split each instant equally."""
     edges = sorted(edge for start, end, role in stretches for edge in ((start, 1, role), (end, -1, role)))
     running: Counter[Role] = Counter()
     micros: dict[Role, float] = dict.fromkeys((role for _, _, role in edges), 0)

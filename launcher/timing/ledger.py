@@ -1,4 +1,4 @@
-"""A run's events, folded as they come. The live run and `launch report` both build their report from it."""
+"""Running totals of a run's events. The live run and `launch report` both build their report from them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -39,9 +39,9 @@ class Ledger:
         self._paused_s = 0.0  # between a run's end and its resuming
         self._is_attempt_open = False
         self.damaged_lines = 0
-        self._leads = 0  # Each numbers its windows and graphs from 1.
+        self._leads = 0  # the lead's incarnations, each of which numbers its windows and graphs from 1
         self.joined = False
-        self.why_everywhere = ""  # as the script showed while it ran
+        self.why_everywhere = ""  # why the script has to run on every worker, as found while it ran
         self.layout: Layout | None = None
         self.attempts: list[AttemptRow] = []
         self.tasks: dict[str, TaskAccount] = {}
@@ -84,7 +84,7 @@ class Ledger:
         return sum(1 + len({each.lost_s for each in attempt.replacements}) for attempt in self.attempts)
 
     def add(self, event: events.Event) -> events.Event:
-        """Returns the event as it was counted: a batch's steps go on from those of earlier incarnations."""
+        """Counts an event, and returns it with its steps numbered on from earlier incarnations'."""
         if isinstance(event, events.RunBegan) and self.run:
             self._resume(event)
         self.began = self.began or event.time
@@ -109,13 +109,13 @@ class Ledger:
                 attempt.absent_hosts = {}
                 self.training = TrainingBook()
                 self._start(events.AttemptBegan(event.tasks, data_parallel=True))
-                if self.progress.incarnations and self.progress.incarnations[-1].stints:
-                    self.progress.begin_life(len(self.attempts) - 1, elapsed_s)
+                if self.progress.incarnations and self.progress.incarnations[-1].totals:
+                    self.progress.begin_incarnation(len(self.attempts) - 1, elapsed_s)
             case events.Replaced():
                 attempt.replacements.append(Replacement(event.task, event.reason, elapsed_s))
                 if event.task == self.steps.lead:
                     self._leads += 1
-                    self.progress.begin_life(len(self.attempts) - 1, elapsed_s)
+                    self.progress.begin_incarnation(len(self.attempts) - 1, elapsed_s)
             case events.Regrouped():
                 self._regroup(event, attempt)
             case events.Resumed():
@@ -125,7 +125,7 @@ class Ledger:
                     if each.task == event.task and each.away_s is None:
                         each.away_s = round(elapsed_s - each.lost_s, 3)
             case events.Started() if event.task in self.tasks:
-                self._begin_life(event.task)
+                self._begin_incarnation(event.task)
             case events.PhaseEnded():
                 before_s = attempt.began_s + sum(phase.seconds for phase in attempt.phases)
                 attempt.phases.append(Phase(event.name, max(0.0, round(elapsed_s - before_s, 3))))
@@ -167,8 +167,8 @@ class Ledger:
                 self.end = event
                 if self.run and attempt.began_s >= self.elapsed_s(self.run.time):
                     attempt.interrupted = event.status == "interrupted"
-        is_leads = self.progress.incarnations and event.task == self.steps.lead
-        if is_leads and isinstance(event, events.Steps | events.Resumed | events.Fitting):
+        is_from_lead = self.progress.incarnations and event.task == self.steps.lead
+        if is_from_lead and isinstance(event, events.Steps | events.Resumed | events.Fitting):
             self.progress.add(event, elapsed_s)
         return event
 
@@ -199,7 +199,7 @@ class Ledger:
     def _begin_attempt(self, event: events.AttemptBegan, elapsed_s: float) -> None:
         self.attempts.append(AttemptRow(elapsed_s, 0, [], None))
         self._is_attempt_open = True
-        self.progress.begin_life(len(self.attempts) - 1, elapsed_s)
+        self.progress.begin_incarnation(len(self.attempts) - 1, elapsed_s)
         self._start(event)
 
     def _start(self, event: events.AttemptBegan) -> None:
@@ -208,7 +208,7 @@ class Ledger:
         self.training.plan(event)
         self._place(event.tasks)
         for planned in event.tasks:
-            self._begin_life(planned.name)
+            self._begin_incarnation(planned.name)
 
     def _place(self, tasks: list[events.Planned]) -> None:
         self.attempts[-1].hosts = {planned.name: planned.host for planned in tasks}
@@ -219,7 +219,7 @@ class Ledger:
             if planned.lead:
                 self.steps.lead = planned.name
 
-    def _begin_life(self, name: str) -> None:
+    def _begin_incarnation(self, name: str) -> None:
         self.steps.restart(name)
         self._numberings[name].restart()
         if (task := self.tasks[name]).cpu_s is not None:

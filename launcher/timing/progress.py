@@ -13,7 +13,7 @@ _NOT_TRAINING = ("validate", "predict")
 
 
 @dataclass
-class Stint:
+class StepTotals:
     """One step's calls in one incarnation. Times are seconds since the run began."""
 
     first_s: float  # when its first call ended
@@ -31,9 +31,9 @@ class Stint:
 class Incarnation:
     attempt: int
     began_s: float
-    stints: dict[str, Stint] = field(default_factory=dict)
+    totals: dict[str, StepTotals] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)  # calls that a snapshot stood in for
-    fits: dict[str, list[Fitting]] = field(default_factory=dict)  # the first, and any that count anew
+    fits: dict[str, list[Fitting]] = field(default_factory=dict)  # the first, and one with another `_drift`
     fit_count: int = 0
     is_cut_off: bool = False  # Its last batch of steps has not come.
 
@@ -44,18 +44,18 @@ class Incarnation:
     @property
     def first_s(self) -> float:
         """When its steps would have begun, had its first call taken no longer than the others."""
-        first = min(self.stints.values(), key=lambda each: each.first_s)
+        first = min(self.totals.values(), key=lambda each: each.first_s)
         return max(self.began_s, first.first_s - first.period_s)
 
     @property
     def last_s(self) -> float:
-        return max(each.last_s for each in self.stints.values())
+        return max(each.last_s for each in self.totals.values())
 
 
 class Redone(NamedTuple):
     steps: int = 0
     seconds: float = 0
-    is_least: bool = False  # A lower bound: more steps may have run than were reported.
+    is_lower_bound: bool = False  # More steps may have run than were reported.
 
 
 class ProgressBook:
@@ -63,7 +63,7 @@ class ProgressBook:
         self.incarnations: list[Incarnation] = []
         self.regrouping = Redone()
 
-    def begin_life(self, attempt: int, elapsed_s: float) -> None:
+    def begin_incarnation(self, attempt: int, elapsed_s: float) -> None:
         self.incarnations.append(Incarnation(attempt, elapsed_s))
 
     def add(self, event: Steps | Resumed | Fitting, elapsed_s: float) -> None:
@@ -81,20 +81,20 @@ class ProgressBook:
         for calls in event.calls:
             if calls.micros and calls.thread != "helper":
                 since_us = sum(calls.micros[1:]) + sum(gap.python + gap.input for gap in calls.gaps)
-                stint = incarnation.stints.setdefault(calls.name, Stint(elapsed_s - since_us / 1e6))
-                stint.last_s = elapsed_s
-                stint.calls += len(calls.micros)
-                stint.micros += sum(calls.micros)
+                total = incarnation.totals.setdefault(calls.name, StepTotals(elapsed_s - since_us / 1e6))
+                total.last_s = elapsed_s
+                total.calls += len(calls.micros)
+                total.micros += sum(calls.micros)
 
     def redone(self, tallies: Mapping[str, Tally]) -> list[Redone | None]:
         """For each incarnation, the training steps that an earlier one had made. None if nothing tells."""
         found: list[Redone | None] = [Redone()] if self.incarnations else []
         reached: dict[str, int | None] = {}
-        is_known = any(incarnation.stints for incarnation in self.incarnations)
+        is_known = any(incarnation.totals for incarnation in self.incarnations)
         for at, before in enumerate(self.incarnations[:-1], 1):
             for name in before.trained:
                 start, most = self._start(at - 1, name), reached.get(name, 0)
-                made = before.stints[name].calls if name in before.stints else 0
+                made = before.totals[name].calls if name in before.totals else 0
                 reached[name] = None if start is None or most is None else max(most, start + made)
             is_known &= not _has_own_loop(before, tallies)
             found.append(self._redone(at, reached) if is_known else None)
@@ -102,7 +102,7 @@ class ProgressBook:
 
     def idle_s(self, now_s: float) -> float:
         """The time from each incarnation's last step to the next one's first."""
-        if not (stepped := [incarnation for incarnation in self.incarnations if incarnation.stints]):
+        if not (stepped := [incarnation for incarnation in self.incarnations if incarnation.totals]):
             return self.incarnations[-1].began_s - self.incarnations[0].began_s if self.incarnations else 0
         first, last, latest = stepped[0], stepped[-1], self.incarnations[-1]
         idle_s = first.began_s - self.incarnations[0].began_s
@@ -115,17 +115,17 @@ class ProgressBook:
 
     def _redone(self, at: int, reached: Mapping[str, int | None]) -> Redone | None:
         incarnation, steps, seconds = self.incarnations[at], 0, 0.0
-        for name in incarnation.trained & incarnation.stints.keys():
+        for name in incarnation.trained & incarnation.totals.keys():
             if (start := self._start(at, name)) is None or (most := reached.get(name, 0)) is None:
                 return None
-            again = min(incarnation.stints[name].calls, max(0, most - start))
-            # A snapshot may hold steps that were never heard of. Their time would pass for idle.
-            unheard = max(0, start - most)
-            stints = (each.stints[name] for each in self.incarnations if name in each.stints)
-            longest = max(stints, key=lambda stint: stint.calls)
-            steps, seconds = steps + again, seconds + (again - unheard) * longest.period_s
-        is_least = bool(incarnation.stints) and any(each.is_cut_off for each in self.incarnations[:at])
-        return Redone(steps, seconds, is_least)
+            again = min(incarnation.totals[name].calls, max(0, most - start))
+            # A snapshot may hold steps that were never reported. Their time would pass for idle.
+            unreported = max(0, start - most)
+            totals = (each.totals[name] for each in self.incarnations if name in each.totals)
+            longest = max(totals, key=lambda total: total.calls)
+            steps, seconds = steps + again, seconds + (again - unreported) * longest.period_s
+        is_lower_bound = bool(incarnation.totals) and any(each.is_cut_off for each in self.incarnations[:at])
+        return Redone(steps, seconds, is_lower_bound)
 
     def _start(self, at: int, name: str) -> int | None:
         """How many calls of this step an incarnation's restored state already held. None if unknown."""
@@ -155,9 +155,9 @@ def _drift(fit: Fitting) -> int | None:
 def _has_own_loop(incarnation: Incarnation, tallies: Mapping[str, Tally]) -> bool:
     """Whether most of its steps were no part of a `fit`. Only the script knows its place in those."""
     own_us = fit_us = 0
-    for name, stint in incarnation.stints.items():
+    for name, total in incarnation.totals.items():
         if name in incarnation.trained or name.startswith(_NOT_TRAINING):
-            fit_us += stint.micros
+            fit_us += total.micros
         elif not (incarnation.trained and name in tallies and tallies[name].kind == "span"):
-            own_us += stint.micros
+            own_us += total.micros
     return own_us > fit_us

@@ -18,34 +18,34 @@ class SharingBook:
         self._steps: dict[str, Sharing] = {}
 
     def add(self, event: Sharing) -> None:
-        """A step has a graph for each kind of batch. The largest stands for it, since a last one is short."""
+        """Keeps the event of each step's largest batch, since an epoch's last batch is short."""
         known = self._steps.get(event.step)
         if not known or event.rows >= known.rows or event.workers != known.workers:
             self._steps[event.step] = event
 
-    def as_told(self, step: str) -> Sharing:
+    def as_reported(self, step: str) -> Sharing:
         return self._steps[step]
 
     @property
     def steps(self) -> set[str]:
-        """Those that ran as partitioned graphs."""
+        """The names of the steps that ran as partitioned graphs."""
         return {name for name, event in self._steps.items() if not event.reason}
 
     def ranked(self, book: StepBook, traced: Mapping[str, Breakdown]) -> list[tuple[Sharing, int]]:
-        """With each step's microseconds, the longest first. First calls count only if none was repeated."""
+        """Each step with its microseconds, longest first. First calls count only if no step ran twice."""
         tallies = {name: tally for name, tally in book.by_name().items() if name in self._steps}
         micros = {name: tally.in_loop.total for name, tally in tallies.items()}
         if not any(micros.values()):
             micros = {name: tally.total_us for name, tally in tallies.items()}
         timed = [
-            (_with_leads_own(event, traced.get(name)), micros.get(name, 0))
+            (_with_lead_only_ops(event, traced.get(name)), micros.get(name, 0))
             for name, event in self._steps.items()
         ]
         return sorted(timed, key=lambda each: -each[1])
 
 
-def _with_leads_own(event: Sharing, step: Breakdown | None) -> Sharing:
-    """No estimate knows what a callback costs, or an op that has no rule, but a trace does."""
+def _with_lead_only_ops(event: Sharing, step: Breakdown | None) -> Sharing:
+    """The event, corrected by the traced time of ops that only the lead ran, which no estimate knows."""
     if event.reason or not (step and step.is_whole and step.typical.barriers) or step.typical.used_gpu:
         return event
     elsewhere = {op.name for sample in step.samples for op in sample.ops if op.task != sample.owner}

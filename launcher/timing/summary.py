@@ -100,7 +100,7 @@ def summarise(ledger: Ledger, is_live: bool = False) -> tuple[Report, list[Break
         report.sharing = SharedStep(main.step, main.workers, round(main.shared_share, 4), main.bytes_per_step)
         hosts = {task.name: task.host for task in planned}
         gained = gain.estimate(
-            (ledger.sharing.as_told(each.step) for each, _ in shared), account, traced, hosts
+            (ledger.sharing.as_reported(each.step) for each, _ in shared), account, traced, hosts
         )
         report.sharing.estimated_speedup = 1.0 if main.reason else gained and round(gained.speedup, 2)
     report.findings = findings.find(report, account, traced, steps[0] if steps else None, shared, gained)
@@ -177,7 +177,7 @@ def _count_losses(report: Report, ledger: Ledger) -> None:
     lost_s = progress.idle_s(report.wall_s) + sum(each.seconds for each in known)
     report.steps_redone = sum(each.steps for each in known)
     report.goodput = round(min(1.0, max(0.0, 1 - lost_s / report.wall_s)), 4) if report.wall_s else 1.0
-    if any(each.is_least for each in known):
+    if any(each.is_lower_bound for each in known):
         report.notes.append(_UNHEARD)
 
 
