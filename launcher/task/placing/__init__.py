@@ -23,7 +23,7 @@ class Placing:
         self.watch = StepWatch(self._placer, self._variables, recorder, timer)
 
     def install(self) -> None:
-        """Call it once TensorFlow is imported."""
+        """Installs the hooks. TensorFlow must have been imported."""
         self._or_refuse(table.PLACED_STEPS, self.watch.install)
         if not self._placer.moves_nothing:
             self._or_refuse(table.PLACING, self._install_hooks)

@@ -43,17 +43,17 @@ def install(placer: Placer) -> None:
     @table.MAKE_STRATEGY.around
     def make_strategy(original: Function, strategy: Any, *args: Any) -> None:
         if not isinstance(strategy, table.DEFAULT_STRATEGY.get() | table.DEFAULT_STRATEGY_V1.get()):
-            refuse_strategy(placer, type(strategy).__name__)
+            _refuse_strategy(placer, type(strategy).__name__)
         original(strategy, *args)
 
     # These two would fail before they call the constructor of their base class.
     for name in ("MultiWorkerMirroredStrategy", "ParameterServerStrategy"):
         around(getattr(tf.distribute, name), "__init__")(
-            lambda *_, name=name, **__: refuse_strategy(placer, name)
+            lambda *_, name=name, **__: _refuse_strategy(placer, name)
         )
 
 
-def refuse_strategy(placer: Placer, name: str) -> None:
+def _refuse_strategy(placer: Placer, name: str) -> None:
     placer.refuse(
         f"makes a {name}, which places the model itself, so it cannot be placed",
         "Remove the strategy, or run without a placement.",
@@ -65,9 +65,7 @@ def own_master(placer: Placer, config: Any) -> tuple[str, Any]:
     import tensorflow as tf
 
     if not _masters:
-        with socket.socket(
-            socket.AF_INET6 if socket.has_ipv6 and socket.has_dualstack_ipv6() else socket.AF_INET
-        ) as held:
+        with socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET) as held:
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.bind(("", 0))
             peers = (address for tasks in placer.cluster.values() for address in tasks)
@@ -77,7 +75,6 @@ def own_master(placer: Placer, config: Any) -> tuple[str, Any]:
     own, address = tf.compat.v1.ConfigProto(), _masters[0][1]
     if config is not None:
         own.CopyFrom(config)
-    own.cluster_def.CopyFrom(
-        tf.train.ClusterSpec({**placer.cluster, "localhost": [address]}).as_cluster_def()
-    )
+    cluster = tf.train.ClusterSpec({**placer.cluster, "localhost": [address]})
+    own.cluster_def.CopyFrom(cluster.as_cluster_def())
     return f"grpc://{address}", own

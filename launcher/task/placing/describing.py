@@ -1,4 +1,4 @@
-"""TensorFlow's graphs as placement/'s nodes."""
+"""Converting TensorFlow's graphs into the nodes that `placement/` works on."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _PASSES_ON = ("ReadVariableOp", "Identity", "Cast", "Enter", "Switch")
 _UPKEEP = re.compile(r"Assign|Initialized|^Save")
 
 
-class Held(NamedTuple):
+class Captured(NamedTuple):
     """An eager variable, as a function's graph captures it."""
 
     path: str
@@ -53,16 +53,14 @@ class Description:
         for op, node in zip(self.ops, self.nodes, strict=True):
             if op.type in _VARIABLES:
                 shape, dtype = op.get_attr("shape"), op.get_attr("dtype")
-                node.role, node.sizes = (
-                    "variable",
-                    [math.prod(max(1, dim.size) for dim in shape.dim) * _width(dtype)],
-                )
+                node.role = "variable"
+                node.sizes = [math.prod(max(1, dim.size) for dim in shape.dim) * _width(dtype)]
                 node.path = op.name if "/" in op.name else with_own(path(_first_use(op)), op.name)
 
-    def add_function(self, graph: Any, held: Callable[[Any], Held | None], lays_in: bool = False) -> None:
+    def add_function(self, graph: Any, held: Callable[[Any], Captured | None], inlines: bool = False) -> None:
         """Adds a function's ops. `held` describes the variable behind an eager handle.
 
-        With `lays_in`, a call that lies outside any scope is replaced by the ops that it calls.
+        With `inlines`, a call that lies outside any scope is replaced by the ops that it calls.
         """
         captured = {
             inner.op: _source(outer) for outer, inner in graph.captures if inner.dtype.name == "resource"
@@ -72,24 +70,21 @@ class Description:
             if (handle := captured.get(op)) is not None and (op, 0) not in self._tensors:
                 self._add_captured(op, held(handle))
                 return True
-            if lays_in and op.type.endswith(("PartitionedCall", "While")) and "/" not in op.name:
-                return self._lay_in(op, held)
+            if inlines and op.type.endswith(("PartitionedCall", "While")) and "/" not in op.name:
+                return self._inline(op, held)
             return (op, 0) in self._tensors
 
         self._add(graph.get_operations(), scopes.in_function(graph), replace)
 
-    def _lay_in(self, op: Any, held: Callable[[Any], Held | None]) -> bool:
+    def _inline(self, op: Any, held: Callable[[Any], Captured | None]) -> bool:
         inner = cost.inner_graphs(op)[-1]
-        if (
-            not getattr(inner, "inputs", None)
-            or cost.is_compiled(op)
-            or (op.type.endswith("While") and not _trains(inner))
-        ):
+        is_opaque = not getattr(inner, "inputs", None) or cost.is_compiled(op)
+        if is_opaque or (op.type.endswith("While") and not _trains(inner)):
             return False
         for own, given in zip(inner.inputs, op.inputs, strict=False):
             if found := self._tensors.get((given.op, given.value_index)):
                 self._tensors[own.op, 0] = found
-        self.add_function(inner, held, lays_in=True)
+        self.add_function(inner, held, inlines=True)
         for at, output in enumerate(inner.outputs):
             if found := self._tensors.get((output.op, output.value_index)):
                 self._tensors[op, at] = found
@@ -98,7 +93,7 @@ class Description:
                 self._tensors.pop((own, at), None)
         return True
 
-    def _add_captured(self, op: Any, held: Held | None) -> None:
+    def _add_captured(self, op: Any, held: Captured | None) -> None:
         """Adds a captured variable. Any other resource, such as a table, stays in the script's process."""
         at = len(self.nodes)
         node = Node(op.name, op.type, "home", "", sizes=[0])
@@ -146,27 +141,15 @@ class Description:
         if _NEEDS_HOME.search(op.type):
             return "home"
         is_known_shape = op.type in _SHAPES and all(each.shape.is_fully_defined() for each in op.inputs)
-        is_folded = (
-            inputs
-            and all(self.nodes[at].role == "constant" for at, _ in inputs)
-            and not graphs.is_stateful(op)
-        )
-        if (
-            op.type == "Const"
-            or is_known_shape
-            or (is_folded and all(self._is_small(each) for each in op.outputs))
-        ):
+        has_constant_inputs = inputs and all(self.nodes[at].role == "constant" for at, _ in inputs)
+        is_folded = has_constant_inputs and not graphs.is_stateful(op) and all(map(_is_small, op.outputs))
+        if op.type == "Const" or is_known_shape or is_folded:
             return "constant"
         return "gradient" if is_gradient(op.name) else "forward"
 
-    def _is_small(self, tensor: Any) -> bool:
-        return (tensor.shape.num_elements() or 0) < 1 << 16
-
     def _size(self, tensor: Any, inputs: list[tuple[int, int]]) -> int:
-        dims, width = (
-            tensor.shape.as_list() if tensor.shape.rank is not None else [None, None],
-            _width(tensor.dtype),
-        )
+        dims = tensor.shape.as_list() if tensor.shape.rank is not None else [None, None]
+        width = _width(tensor.dtype)
         if None not in dims:
             return int(math.prod(each or 0 for each in dims)) * width
         if tensor.name in self._known:
@@ -176,6 +159,10 @@ class Description:
             return max(self.nodes[at].sizes[output] for at, output in inputs)
         is_shape = dims == [None] and tensor.dtype.name == "int32" and bool(inputs)
         return int(math.prod(filter(None, dims))) * width * (1 if is_shape else self._rows)
+
+
+def _is_small(tensor: Any) -> bool:
+    return (tensor.shape.num_elements() or 0) < 1 << 16
 
 
 def _width(dtype: Any) -> int:

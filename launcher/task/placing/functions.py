@@ -5,9 +5,8 @@ from typing import Any
 from launcher.internals import graphs, table
 from launcher.internals.hooks import Function, around
 from launcher.records.placement import HOME
-from launcher.task.placing import placer as placing
 from launcher.task.placing.describing import Description
-from launcher.task.placing.placer import Placer
+from launcher.task.placing.placer import Placer, move
 from launcher.task.placing.variables import HOME_DEVICE, Variables, now
 from launcher.text import listing, short_name
 
@@ -68,7 +67,7 @@ def _place(placer: Placer, variables: Variables, graph: Any, is_compiled: bool) 
         return None
     inner = [(op, task) for op, task in zip(found.ops, tasks, strict=True) if op.type != "Placeholder"]
     home = HOME_DEVICE if tf.compat.v1.executing_eagerly_outside_functions() else None
-    return placing.move((op for op, _ in inner), (task for _, task in inner), home)
+    return move((op for op, _ in inner), (task for _, task in inner), home)
 
 
 def _check_compiled(placer: Placer, graph: Any, tasks: set[str]) -> None:

@@ -26,11 +26,11 @@ class Placer:
         self.names = Names(set(self.placement.tasks) - {REST})
         self.keeps_devices = REST not in self.placement.tasks
         self.moves_nothing = self.placement == Placement()
-        self.chunks: dict[str, int] = {}  # of the recurrent stacks that were met
-        self.was_on_one_task: bool | None = None  # A Session on the cluster with no devices of its own is.
+        self.chunks: dict[str, int] = {}  # for each recurrent stack that the script has run
+        self.was_on_one_task: bool | None = None  # True for a Session on the cluster with no devices.
         self._paths: dict[str, None] = {}
-        self._dealt = dict.fromkeys(self.servers, 0.0)
-        self._last_dealt = self.servers[0]
+        self._bytes = dict.fromkeys(self.servers, 0.0)
+        self._last_task = self.servers[0]
 
     def task_of(self, key: str) -> str:
         tasks = self.placement.tasks
@@ -44,14 +44,14 @@ class Placer:
         self._paths |= dict.fromkeys(node.path for node in nodes)
         return list(map(self.task_of, grouping.keys(nodes, self.names, self.keeps_devices)))
 
-    def deal(self, size: int) -> str | None:
+    def spread(self, size: int) -> str | None:
         """Picks a variable's task in a trial under a memory limit. A bias goes with its kernel."""
-        if not (spread := self.trial and self.trial.spread):
+        if not (shares := self.trial and self.trial.spread):
             return None
         if size > _SMALL_BYTES:
-            self._last_dealt = min(self.servers, key=lambda task: (self._dealt[task] + size) / spread[task])
-        self._dealt[self._last_dealt] += size
-        return self._last_dealt
+            self._last_task = min(self.servers, key=lambda task: (self._bytes[task] + size) / shares[task])
+        self._bytes[self._last_task] += size
+        return self._last_task
 
     def check_names(self) -> None:
         met = {name for path in self._paths for name in self.names.all(path)} | {REST}
@@ -84,10 +84,9 @@ def move(ops: Iterable[Any], tasks: Iterable[str], home: str | None) -> None:
 
     for op, task in zip(ops, tasks, strict=True):
         if (job := home if task == HOME else task) is not None:
-            own = (
-                tf.DeviceSpec.from_string(op.device).replace(job=None, replica=None, task=None)
-                if op.device
-                else None
-            )
-            if (device := job + (own.to_string() if own else "")) != op.device:
+            device = job
+            if op.device:
+                own = tf.DeviceSpec.from_string(op.device).replace(job=None, replica=None, task=None)
+                device += own.to_string()
+            if device != op.device:
                 graphs.set_device(op, device)

@@ -31,7 +31,7 @@ def measure(placer: Placer) -> Probe:
         pairs.setdefault(frozenset((here, there)), (first, second))
 
     def micros(build: Callable[[], Any]) -> float:
-        """The best of a few calls, each of a graph of its own."""
+        """The shortest of a few runs of the op that `build` makes in a new graph."""
         with tf.Graph().as_default(), tf.compat.v1.Session(target, config=config) as session:
             op, times = build(), list[float]()
             session.run(op)
@@ -71,7 +71,7 @@ def _products(task: str, count: int) -> Any:
 
 
 def _relay(ends: tuple[str, str], hops: int, count: int, floats: int) -> Any:
-    """`count` tensors side by side, each sent to and fro."""
+    """An op that sends `count` tensors side by side between two tasks, `hops` times."""
     import tensorflow as tf
 
     devices = itertools.cycle(HOME_DEVICE if each == HOME else each for each in ends)

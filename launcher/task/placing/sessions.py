@@ -8,9 +8,8 @@ from launcher.internals.graphs import locked, op_number
 from launcher.internals.hooks import Function
 from launcher.placement import grouping
 from launcher.task.placing import connecting
-from launcher.task.placing import placer as placing
 from launcher.task.placing.describing import Description
-from launcher.task.placing.placer import Placer
+from launcher.task.placing.placer import Placer, move
 from launcher.task.placing.variables import HOME_DEVICE
 from launcher.task.tracing import pace
 
@@ -45,16 +44,13 @@ def _place(placer: Placer, graph: Any, last_placed: int, home: str | None) -> No
         node.task for op, node in zip(found.ops, found.nodes, strict=True) if op_number(op) > last_placed
     )
     placer.was_on_one_task = placer.was_on_one_task is not False and not (home or has_devices)
-    leaders, dealt = grouping.leaders(found.nodes), set()
+    leaders, assigned = grouping.leaders(found.nodes), set()
     for at, (op, node) in enumerate(zip(found.ops, found.nodes, strict=True)):
         node.is_fixed = op_number(op) <= last_placed and bool(node.task)
-        if node.role == "variable" and leaders[at] not in dealt:
-            dealt.add(leaders[at])
-            if not node.is_fixed and (task := placer.deal(node.sizes[0])):
+        if node.role == "variable" and leaders[at] not in assigned:
+            assigned.add(leaders[at])
+            if not node.is_fixed and (task := placer.spread(node.sizes[0])):
                 node.task, node.is_fixed = task, True
-    new = [
-        (op, task)
-        for op, task in zip(found.ops, placer.tasks(found.nodes), strict=True)
-        if op_number(op) > last_placed
-    ]
-    placing.move((op for op, _ in new), (task for _, task in new), home)
+    pairs = zip(found.ops, placer.tasks(found.nodes), strict=True)
+    new = [(op, task) for op, task in pairs if op_number(op) > last_placed]
+    move((op for op, _ in new), (task for _, task in new), home)

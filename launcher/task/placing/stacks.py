@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.task.placing.placer import Placer
 
-_LEAST_MEASURED = 4  # Whole sequences would hide that layers can overlap.
+_LEAST_MEASURED = 4  # chunks; whole sequences would hide that layers can overlap
 
 
 def install(placer: Placer) -> None:

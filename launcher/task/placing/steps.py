@@ -1,4 +1,4 @@
-"""Watching a placed script's steps: to check its names, to describe it for the page, and to end a trial."""
+"""Watching a placed script's steps, to check its names, describe it for the report, and end a trial."""
 
 import os
 import sys
@@ -73,7 +73,7 @@ class StepWatch:
             return original(*args, **kwargs)
 
     def finish(self) -> None:
-        """Call it when the script has ended without an error."""
+        """Ends the trial, or checks the placement, after the script has ended without an error."""
         placer = self._placer
         if placer.trial:
             done = [(step, seen) for step, seen in self._seen.items() if len(seen.seconds) >= _LEAST_CALLS]
@@ -147,7 +147,7 @@ class StepWatch:
             largest = max(
                 step.graphs, key=lambda each: (len(each.variables), len(each.graph.get_operations()))
             )
-            found.add_function(largest.graph, self._variables.held, lays_in=True)
+            found.add_function(largest.graph, self._variables.held, inlines=True)
         for node in found.nodes:
             if node.type == "Placeholder" and node.role != "variable":  # What is fed comes from here.
                 node.role, node.task = "home", HOME

@@ -18,7 +18,7 @@ from launcher.internals.variables import handle_of
 from launcher.placement.names import with_own
 from launcher.records.placement import HOME, REST
 from launcher.task.placing import scopes
-from launcher.task.placing.describing import Held
+from launcher.task.placing.describing import Captured
 from launcher.task.placing.placer import Placer
 from launcher.task.tracing.step_stats import task_of
 
@@ -30,8 +30,8 @@ class _Record:
     variable: "weakref.ref[Any]"
     path: str
     size: int
-    leader: "_Record | None"  # of an optimiser's state
-    chosen: str | None  # by the script's own device, or by dealing out
+    leader: "_Record | None"  # for an optimiser's state, the weight that it belongs to
+    chosen: str | None  # the task from the script's own device, or from `Placer.spread`
     is_pinned: bool = False
 
 
@@ -98,17 +98,16 @@ class Variables:
         def initialize(original: Function, variable: Any, value: Any) -> None:
             """Takes the path from Keras, which makes many variables after their scope has ended."""
             original(variable, value)
-            if (found := self._record(variables.inside_keras(variable))) and not (
-                found.is_pinned or found.leader
-            ):
+            found = self._record(variables.inside_keras(variable))
+            if found and not (found.is_pinned or found.leader):
                 found.path = variable.path
                 self._move(found, self._placer.named(found.path))
 
-    def held(self, handle: Any) -> Held | None:
+    def held(self, handle: Any) -> Captured | None:
         if not (found := self._records.get(id(handle))):
             return None
         leader = found.leader or found
-        return Held(leader.path, found.size, task_of(handle.device, HOME), id(leader))
+        return Captured(leader.path, found.size, task_of(handle.device, HOME), id(leader))
 
     def freeze(self, handle: Any) -> None:
         if found := self._records.get(id(handle)):
@@ -121,15 +120,14 @@ class Variables:
         name = variable.name.removesuffix(":0")
         if name.rpartition("/")[2] == "Variable" and (number := next(self._unnamed)):
             name = f"{name}_{number}"
-        size = (variable.shape.num_elements() or 0) * (
-            variable.dtype.size if variable.dtype.is_numeric else 8
-        )
+        width = variable.dtype.size if variable.dtype.is_numeric else 8
+        size = (variable.shape.num_elements() or 0) * width
         own = task_of(handle_of(variable).device, "") if self._placer.keeps_devices else None
         leader = self._record(now.leader)
         found = _Record(
             weakref.ref(variable, self._forget), name, size, leader and (leader.leader or leader), own
         )
-        found.chosen = found.chosen or (None if leader else self._placer.deal(size))
+        found.chosen = found.chosen or (None if leader else self._placer.spread(size))
         self._records[id(handle_of(variable))] = found
         self._move(found, self._task_of(leader) if leader else self._placer.named(name) or found.chosen)
 
