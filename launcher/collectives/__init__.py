@@ -1,1 +1,1 @@
-"""What a group of workers does together: through shared memory in a host, and TensorFlow between hosts."""
+"""Collective operations: through shared memory within a host, and through TensorFlow between hosts."""

@@ -9,7 +9,7 @@ _ALIGNMENT = 64
 
 
 def encode(value: object) -> list[memoryview]:
-    """Pieces that go end to end. Their total length is a multiple of 64."""
+    """The value as buffers to be concatenated. Their total length is a multiple of 64."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, 5, buffer_callback=buffers.append)
     parts = [memoryview(head), *(each.raw() for each in buffers)]
@@ -19,7 +19,7 @@ def encode(value: object) -> list[memoryview]:
 
 
 def joined(pieces: list[memoryview], length: int) -> Any:
-    """Padded with zeros to this many bytes."""
+    """The pieces as one array of `length` bytes, padded with zeros."""
     data, at = np.zeros(length, np.uint8), 0
     for piece in pieces:
         data.data[at : at + len(piece)] = piece
@@ -28,7 +28,7 @@ def joined(pieces: list[memoryview], length: int) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """From an array of bytes, which may have more after the value. Its arrays are views of that one."""
+    """The value at the start of an array of bytes. The value's own arrays are views of `data`."""
     count = int(data[:8].view(np.int64)[0])
     parts, at = [], 8 * (count + 1)
     for length in data[8:at].view(np.int64).tolist():

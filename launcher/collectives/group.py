@@ -1,4 +1,4 @@
-"""The workers that share a step, and what they can do together."""
+"""A group of workers and its collectives: all-reduce, all-gather, broadcast and barrier."""
 
 import contextlib
 import sys
@@ -31,21 +31,21 @@ class Store(Protocol):
 
 
 class Group:
-    """Rank 0 is the lead. Once a worker is lost, or one calls `abort`, all calls raise UnavailableError."""
+    """Workers by rank, the lead first. After a loss or an `abort`, every call raises UnavailableError."""
 
     def __init__(self, names: Sequence[str], machines: Sequence[str], rank: int) -> None:
         self.names, self.rank, self.size, self.is_lead = names, rank, len(names), not rank
-        self.is_broken = False  # A call has failed for that reason.
+        self.is_broken = False  # A call has failed because of a loss or an abort.
         self._is_aborted, self._wake = False, threading.Event()
-        self.on_devices: DeviceSums | None = None  # If so, the sums of steps go past this class.
+        self.on_devices: DeviceSums | None = None  # If set, it does the steps' sums instead.
         self.bytes_summed = 0
         self.waited_s = 0.0  # in sums
         machines = machines if sys.platform == "linux" else names  # Elsewhere there is no memfd.
         self._hosts = len(set(machines))
         self.spans_hosts = self._hosts > 1
-        self._neighbours = [at for at, each in enumerate(machines) if each == machines[rank]]
-        count = len(self._neighbours)
-        self._host = host.Host(self._neighbours.index(rank), count) if count > 1 else None
+        self._local_ranks = [at for at, each in enumerate(machines) if each == machines[rank]]
+        count = len(self._local_ranks)
+        self._host = host.Host(self._local_ranks.index(rank), count) if count > 1 else None
         self._most_bytes = host.SLOT_BYTES if self._hosts < self.size else network.MOST_BYTES
         self._context: EagerContext | None = None
         self._senders: dict[int, network.Sender] = {}
@@ -53,14 +53,14 @@ class Group:
         self._aborting = threading.Lock()
 
     def join(self, store: Store, generation: int, context: EagerContext | None) -> None:
-        """Each group of a run has another `generation`. One that spans hosts needs a context."""
+        """Connects to the others. Each group has its own `generation`, and between hosts needs a context."""
         self._generation = generation
         with self._aborting:
             self._context = None if self._is_aborted else context
         if context:
             self._network = network.Network(context, generation, self._hosts)
-        with self._breaking():
-            key = f"group {generation} host {self._neighbours[0]}"
+        with self._breaking_on_error():
+            key = f"group {generation} host {self._local_ranks[0]}"
             if self._host and self._host.rank:
                 store.watch(key, lambda _: self._wake.set())
                 self._wake.wait()
@@ -71,14 +71,14 @@ class Group:
                 self._host.accept_all()
 
     def is_remote(self, rank: int) -> bool:
-        return rank not in self._neighbours
+        return rank not in self._local_ranks
 
     def all_reduce(self, vector: Any, out: Any) -> None:
-        """Fill `out` with the sum of the workers' vectors. It may be `vector` itself."""
+        """Fills `out`, which may be `vector` itself, with the sum of the workers' vectors."""
         self.bytes_summed += vector.nbytes
         between_hosts = self._network.all_reduce if self.spans_hosts else None
         began = time.perf_counter()
-        with self._breaking():
+        with self._breaking_on_error():
             for start in range(0, len(vector), length := self._most_bytes // vector.itemsize):
                 part = slice(start, start + length)
                 if self._host:
@@ -102,7 +102,7 @@ class Group:
         return [value if at == self.rank else encoding.decode(data[starts[at] :]) for at in range(self.size)]
 
     def broadcast(self, value: _Value) -> _Value:
-        """The lead's value."""
+        """Returns the lead's value on every worker."""
         found: Any = self.all_gather(value if self.is_lead else None)[0]
         return value if self.is_lead else found
 
@@ -110,17 +110,17 @@ class Group:
         self.all_gather_ints([0])
 
     def send(self, rank: int, value: object) -> None:
-        """From the lead to one worker. None must be the last value."""
-        with self._breaking():
+        """Sends a value from the lead to one worker. None ends that worker's stream of values."""
+        with self._breaking_on_error():
             if self._host and not self.is_remote(rank):
-                return self._host.send(self._neighbours.index(rank), value)
+                return self._host.send(self._local_ranks.index(rank), value)
             if rank not in self._senders:
                 self._senders[rank] = network.Sender(self._network.context, self._generation, rank)
             self._senders[rank].send(value)
 
     def receive(self, on_arrival: Callable[[Any], None] = lambda _: None) -> Any:
         """The next value that the lead has sent to this worker. `on_arrival` may see it earlier."""
-        with self._breaking():
+        with self._breaking_on_error():
             if self._host and not self.is_remote(0):
                 on_arrival(value := self._host.receive(0))
                 return value
@@ -131,7 +131,7 @@ class Group:
             return self._receiver.receive()
 
     def abort(self) -> None:
-        """End this worker's waits, from any thread."""
+        """Ends this worker's waits. Any thread may call it."""
         with self._aborting:
             self._is_aborted = True
             self._wake.set()
@@ -144,7 +144,7 @@ class Group:
                 self._host.abort()
 
     def close(self) -> None:
-        """What was sent gets a moment to arrive."""
+        """Closes the connections, after giving queued messages a moment to arrive."""
         for sender in self._senders.values():
             sender.close(0 if self._is_aborted else _LAST_MESSAGE_S)
         with self._aborting:
@@ -157,18 +157,18 @@ class Group:
             raise ConnectionAbortedError("the group was given up")
 
     @contextlib.contextmanager
-    def _breaking(self) -> Iterator[None]:
+    def _breaking_on_error(self) -> Iterator[None]:
         try:
             self._check()
             yield
         except (OSError, tf.errors.OpError) as error:
             self.is_broken = True
-            if self._host:  # Our neighbours may be waiting for us.
+            if self._host:  # The other workers of this host may be waiting for this one.
                 self._host.abort()
             raise lost(getattr(error, "message", error)) from None
 
 
 def lost(why: object) -> Exception:
-    """In TensorFlow's own words for it, by which the supervisor knows that another task is to blame."""
+    """The error for a lost worker. The supervisor knows by its wording that another task is to blame."""
     error: Exception = tf.errors.UnavailableError(None, None, f"Collective ops is aborted by: {why}")
     return error

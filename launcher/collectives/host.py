@@ -1,7 +1,7 @@
 """The workers of one host. They sum through shared memory, and wait for each other on Unix sockets.
 
 Neither is in any file system, so nothing is left after a kill, and the size of /dev/shm doesn't matter.
-A peer that is lost closes its socket, which ends every wait for it.
+A peer that is lost closes its socket, which ends every wait for it with an OSError.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _BUFFER_BYTES = 1 << 22
 
 
 class Host:
-    """Rank 0 is the host's leader, and has a socket to each of the others. Any wait may raise OSError."""
+    """One worker's connections within a host. Rank 0, the leader, has a socket to each of the others."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self._size = rank, size
@@ -36,7 +36,7 @@ class Host:
         self._is_closed = False
 
     def listen(self) -> str:
-        """The name for `connect`. The kernel chooses it, so nobody can have taken it first."""
+        """Returns the socket's name for `connect`. The kernel chooses it, so nobody can take it first."""
         self._socket.bind("")
         self._socket.listen(socket.SOMAXCONN)
         return bytes(self._socket.getsockname()).hex()
@@ -51,7 +51,7 @@ class Host:
                 if not _is_our_user(peer):
                     peer.close()
                     continue
-                self._peers[_receive_number(peer)] = _widened(peer)
+                self._peers[_receive_number(peer)] = _with_large_buffer(peer)
                 socket.send_fds(peer, [b"."], [memory], socket.MSG_NOSIGNAL)
         finally:
             os.close(memory)
@@ -63,7 +63,7 @@ class Host:
         self._check_open()
         if not _is_our_user(self._socket):  # The leader is gone, and a stranger has taken its name.
             raise ConnectionRefusedError
-        self._peers[0] = _widened(self._socket)
+        self._peers[0] = _with_large_buffer(self._socket)
         self._socket.sendall(_NUMBER.pack(self.rank), socket.MSG_NOSIGNAL)
         if not (fds := socket.recv_fds(self._socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]):
             raise ConnectionResetError
@@ -71,10 +71,10 @@ class Host:
         os.close(fds[0])
 
     def all_reduce(self, vector: Any, out: Any, between_hosts: Callable[[Any], Any] | None) -> None:
-        """All get the same bits. Only the leader calls `between_hosts`."""
+        """Fills `out` with the sum, to the same bits on all workers. The leader calls `between_hosts`."""
         *slots, total = next(self._banks)[:, : vector.nbytes].view(vector.dtype)
         if not between_hosts and (self._size == 2 or vector.nbytes * self._size <= _SMALL_BYTES):
-            # Each adds up all of it, which saves a barrier. Otherwise each adds up one segment.
+            # Each worker adds up the whole vector instead of one segment, which saves a barrier.
             slots[self.rank][:] = vector
             self._barrier(vector.nbytes)
             return _add(slots, out)
@@ -91,7 +91,7 @@ class Host:
         out[:] = total
 
     def send(self, rank: int, value: object) -> None:
-        """Between the leader and one other."""
+        """Sends a value from the leader to another worker, or from that worker to the leader."""
         pieces = encoding.encode(value)
         pieces.insert(0, memoryview(_NUMBER.pack(sum(map(len, pieces)))))
         for is_small, run in itertools.groupby(pieces, lambda piece: len(piece) < 1 << 16):
@@ -104,7 +104,7 @@ class Host:
         return encoding.decode(data)
 
     def abort(self) -> None:
-        """From any thread."""
+        """Ends all waits on this worker's sockets. Any thread may call it."""
         self._is_closed = True
         for each in [self._socket, *self._peers.values()]:
             with contextlib.suppress(OSError):
@@ -120,12 +120,12 @@ class Host:
             raise ConnectionAbortedError
 
     def _map(self, memory: int) -> None:
-        # Sums take turns between two banks: a fast worker may begin one while a slow one reads the last.
+        # Double buffering: a fast worker may begin the next sum while a slow one still reads the last.
         banks = np.frombuffer(mmap.mmap(memory, 0), np.uint8).reshape(2, -1, SLOT_BYTES)
         self._banks = itertools.cycle(banks)
 
     def _barrier(self, tag: int) -> None:
-        """All must bring the same tag."""
+        """Waits for all workers of the host, and raises if their tags differ."""
         peers, message = self._peers.values(), _NUMBER.pack(tag)
         speaks_first = len(peers) == 1
         for peer in peers if speaks_first else ():
@@ -146,7 +146,7 @@ def _is_our_user(peer: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
-def _widened(peer: socket.socket) -> socket.socket:
+def _with_large_buffer(peer: socket.socket) -> socket.socket:
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     return peer
 

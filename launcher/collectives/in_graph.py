@@ -24,7 +24,7 @@ def all_reduce(into: Resharder, vector: Tensor, count: int | None) -> Tensor:
 
 @contextlib.contextmanager
 def summing_over(group: Group) -> Iterator[None]:
-    """Outside such a block, a step has one worker."""
+    """Has steps sum over this group. Outside the block, a sum returns its input."""
     global _group
     _group = group
     try:

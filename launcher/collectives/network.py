@@ -14,7 +14,7 @@ from launcher.internals import tensorflow as internals
 from launcher.internals.collectives import EagerContext
 
 MOST_BYTES = 1 << 26  # in one op; no tensor over 2 GiB can be sent
-# A strategy counts its keys from 1. Those of concurrent ops must differ, even between groups.
+# A strategy counts its keys from 1, so ours are large. Concurrent ops need distinct keys, even across groups.
 _GROUPS, _LINK_KEYS, _SUM_KEYS = 1 << 20, 1 << 29, 1 << 30
 _KEYS_A_LINK = 1 << 10
 _EXACT_LENGTHS = 256
@@ -23,14 +23,14 @@ _WAITING = ("communication_hint", "auto", "timeout_seconds", 0.0)
 
 
 class Network:
-    """TensorFlow ties an instance key to one length and type, and remembers each key for ever."""
+    """All-reduces between hosts. They reuse instance keys, which TensorFlow ties to a shape for ever."""
 
     def __init__(self, context: EagerContext, generation: int, hosts: int) -> None:
         self.context, self._offset, self._hosts = context, _offset(generation), hosts
         self._keys: dict[tuple[int, Any], list[Any]] = {}
 
     def all_reduce(self, vector: Any) -> Any:
-        """Called by one worker of each host."""
+        """The sum of the hosts' vectors. One worker of each host calls it."""
         length = len(vector)
         if (length, vector.dtype) not in self._keys and len(self._keys) >= _EXACT_LENGTHS:
             vector = np.pad(vector, (0, _rounded(length) - length))
@@ -46,7 +46,7 @@ class Network:
 
 
 class _Link:
-    """From the lead to one worker. A message's first bytes travel in a head of fixed length."""
+    """A connection from the lead to one worker. Each message begins with a head of fixed length."""
 
     def __init__(self, context: EagerContext, generation: int, rank: int) -> None:
         self._context, self._offset, self._rank = context, _offset(generation), rank
@@ -66,7 +66,7 @@ class _Link:
 
 
 class Sender(_Link):
-    """It never makes its caller wait. A loss shows at the next sum."""
+    """The lead's end of a link. It sends in the background, so a loss only shows at the next sum."""
 
     def send(self, value: object) -> None:
         self._queue.put(encoding.encode(value))
@@ -89,7 +89,7 @@ class Sender(_Link):
 
 
 class Receiver(_Link):
-    """It fetches messages while its caller computes, until one is None."""
+    """A worker's end of a link. It receives in the background, until a message is None."""
 
     def __init__(
         self, context: EagerContext, generation: int, rank: int, on_arrival: Callable[[Any], None]
@@ -120,7 +120,7 @@ class Receiver(_Link):
 
 
 def _offset(generation: int) -> int:
-    """Of its keys. A host that was cut off may still have a request of an earlier generation under way."""
+    """The offset of a generation's keys. A host that was cut off may still be using an earlier one's."""
     return generation % 32 << 24
 
 
@@ -130,7 +130,7 @@ def _lengths(total: int) -> list[int]:
 
 
 def _rounded(length: int) -> int:
-    """Up, to one of 16 lengths in each octave."""
+    """The length rounded up, to one of 16 values for each power of two."""
     return length + -length % (1 << max(6, length.bit_length() - 5))
 
 

@@ -1,7 +1,7 @@
 """A step's sums as collective ops inside its graph, so that gradients stay on the GPUs.
 
-Each worker puts them in place of the callbacks of `in_graph` when it loads a step, so a group can go back to
-those at any time.
+Each worker puts these ops in place of `in_graph`'s callbacks when it loads a step, so a group can fall back
+to the callbacks at any time.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _TRIAL_S = 60
 
 
 class DeviceSums:
-    """Once one has failed or is aborted, all collective ops of the process's own context fail."""
+    """One worker's sums on its device. A failure or an abort ends all the process's collective ops."""
 
     def __init__(self, job: str, index: int, kind: str, hint: str, rank: int, workers: int) -> None:
         """`kind` is the type of device, and `hint` is nccl or ring, in lower case."""
@@ -38,7 +38,7 @@ class DeviceSums:
         EagerContext.of_script(self._job, self._index).abort()
 
     def try_out(self) -> str:
-        """All workers call it together. Returns what went wrong, if anything did."""
+        """Runs a trial sum on all workers together. Returns what went wrong, or "" if nothing did."""
         try:
             with tf.device(self.device):
                 total = tf.raw_ops.CollectiveReduceV2(
@@ -70,7 +70,7 @@ class DeviceSums:
         return [function.SerializeToString() for function in functions]
 
     def _lower(self, function: Any, node: Any) -> None:
-        """NCCL needs one order on all workers, which the callback's control inputs already give."""
+        """Replaces one callback. Its control inputs already give the one order that NCCL needs."""
         (vector, *controls), dtype = node.input, tf.as_dtype(node.attr["Tout"].list.type[0])
 
         def add(

@@ -19,17 +19,17 @@ class DisagreementError(RuntimeError):
 
 
 def broadcast_and_compare(group: Group, variables: Sequence[Any]) -> dict[int, tuple[int, float]]:
-    """Give all workers the lead's values.
+    """Gives all workers the lead's values.
 
-    Returns, for each that differed by more than rounding, the rank that was farthest off and how far.
+    For each variable that differed by more than rounding, returns the farthest rank and its distance.
     """
-    marks = group.all_gather_ints([_fingerprint(each.read_value()) for each in variables])
-    if not (unequal := np.flatnonzero((marks != marks[0]).any(0)).tolist()):
+    checksums = group.all_gather_ints([_fingerprint(each.read_value()) for each in variables])
+    if not (unequal := np.flatnonzero((checksums != checksums[0]).any(0)).tolist()):
         return {}
     values = group.broadcast([internals.view(variables[at].read_value()) for at in unequal * group.is_lead])
     distances = [0.0] * len(unequal)
     for index, (at, value) in enumerate(zip(unequal, values, strict=True)):
-        if marks[group.rank, at] != marks[0, at]:
+        if checksums[group.rank, at] != checksums[0, at]:
             distances[index] = _distance(internals.view(variables[at].read_value()), value)
             tf.raw_ops.AssignVariableOp(resource=variables[at].handle, value=tf.constant(value))
     table = np.array(group.all_gather(distances))
@@ -49,7 +49,7 @@ def _fingerprint(tensor: Any) -> int:
 
 
 def _distance(own: Any, leads: Any) -> float:
-    """0 if rounding explains it."""
+    """The largest difference between two values of a variable, or 0 if rounding explains it."""
     if own.shape != leads.shape:
         return np.inf
     is_exact = own.dtype.kind in "biu"

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from launcher.collectives.group import Group
 
 _LEAST_STEPS = 2  # between two measurements
-_LEAST_S = {False: 0.05, True: 0.25}  # likewise, by whether a measurement crosses the network
+_LEAST_S, _LEAST_S_BETWEEN_HOSTS = 0.05, 0.25  # likewise
 _LEAST_STEP_S = 0.005  # Below this, fixed costs outweigh the rows.
 _LEAST_GAIN = 0.04  # of a step's time
-_UNITS = 16  # A worker's share is a whole number of these, on average this many, so that shapes come back.
+_UNITS = 16  # The mean share, in units. Shares are whole units, so that the same shapes recur.
 _FIRST_GUESS_S = 0.02  # for the cost of a new shape
 
 
@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     """A worker's recent steps, without its waits for the others."""
 
     median_s: float
-    rows: int  # of that step
+    rows: int  # of the median step
     longest_s: float
 
 
@@ -31,14 +31,14 @@ class Stopwatch:
         self._group = group
         self._cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._samples: list[tuple[float, int]] = []
-        self._last = 0.0, 0.0  # when the last step computed
+        self._last = 0.0, 0.0  # when the last step's computing began and ended
 
     def start(self) -> None:
         self._began, self._cpu_s = time.perf_counter(), time.process_time()
         self._waited_s = self._group.waited_s
 
     def stop(self, rows: int, preparing: tuple[float, float]) -> None:
-        """The rows were prepared in that span, part of which has been counted with the step before."""
+        """Ends a step. `preparing` is when its rows were prepared, which may overlap the step before."""
         now = time.perf_counter()
         # Other ops may run while a sum waits, so the CPU time is a second lower bound.
         least_s = min(now - self._began, (time.process_time() - self._cpu_s) / self._cores)
@@ -48,7 +48,7 @@ class Stopwatch:
         self._last = self._began, ended
 
     def all_gather(self) -> list[Timing]:
-        """Each worker's steps since the last time."""
+        """Each worker's Timing since the last call. All workers call it together."""
         (seconds, rows), longest_s = statistics.median_low(self._samples), max(self._samples)[0]
         self._samples = []
         table = self._group.all_gather_ints([int(seconds * 1e6) + 1, rows, int(longest_s * 1e6)]).tolist()
@@ -56,13 +56,13 @@ class Stopwatch:
 
 
 class Balance:
-    """A share that a worker has had before costs nothing. A new one costs new kernels, even a compilation.
+    """Each worker's share of a batch. A share that is new to a worker costs new kernels, or a compilation.
 
     So the split moves to a new share only once the old one has wasted as much as the last such move cost.
     """
 
     def __init__(self, workers: int, spans_hosts: bool = False) -> None:
-        self.workers, self._least_s = workers, _LEAST_S[spans_hosts]
+        self.workers, self._least_s = workers, _LEAST_S_BETWEEN_HOSTS if spans_hosts else _LEAST_S
         self._units = [_UNITS] * workers
         self._known = set(enumerate(self._units))
         self._steps, self._since = 0, time.monotonic()

@@ -1,4 +1,4 @@
-"""What the lead sends to the workers. They know each program, variable and tensor of its by a number."""
+"""The lead's commands to the workers. They refer to programs, variables and tensors by number."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from launcher.data_parallel.program import Place, Program
 
 
 class Update(NamedTuple):
-    """What is new or has changed. It is the same for all, so it is broadcast."""
+    """The programs, variables and tensors that are new or have changed. The lead broadcasts it."""
 
     programs: dict[int, Program]
     variables: dict[int, tuple[Any, list[int | None] | None]]  # the value, and the shapes that it may have
@@ -15,8 +15,8 @@ class Update(NamedTuple):
     optimizer: tuple[dict[str, Any], str] | None  # with new programs: Grappler's options, and the JIT's
 
 
-class Deal(NamedTuple):
-    """One worker's rows of a coming batch. With a `preparer` they are raw, and it prepares them meanwhile."""
+class Scatter(NamedTuple):
+    """One worker's rows of a coming batch. With a `preparer` they are raw, and the worker prepares them."""
 
     number: int
     rows: list[Any]
@@ -25,8 +25,8 @@ class Deal(NamedTuple):
     recipe: Recipe | None  # of a preparer that is new
 
 
-class Dealt(NamedTuple):
-    """In place of an argument: a tensor of an earlier Deal."""
+class Scattered(NamedTuple):
+    """Stands for an argument that is a tensor of an earlier Scatter."""
 
     number: int
     at: int
@@ -34,17 +34,17 @@ class Dealt(NamedTuple):
 
 class Run(NamedTuple):
     program: int
-    arguments: list[Any]  # each a number, an array, a Dealt, or None for what only the lead has
+    arguments: list[Any]  # each a number, an array, a Scattered, or None for what only the lead has
     place: Place
     draws: Any
     settings: tuple[bool, bool]  # determinism, and TensorFloat-32
-    freed: list[int]  # It may forget these.
+    freed: list[int]  # the numbers of objects that the worker may drop
     has_update: bool
-    measures: bool  # Afterwards, all tell how long their steps take.
+    measures: bool  # After the step, the workers all-gather their timings.
 
 
 class Compare(NamedTuple):
-    """These variables, with the lead's."""
+    """Asks a worker to compare these variables with the lead's."""
 
     variables: list[int]
 
@@ -52,6 +52,6 @@ class Compare(NamedTuple):
 class Failure(NamedTuple):
     """Why a group ended. It goes through the key-value store, as JSON."""
 
-    task: str = ""  # none if a worker was lost
+    task: str = ""  # empty if a worker was lost
     code: int = 0  # of a `tf.errors.OpError`
     message: str = ""

@@ -26,7 +26,7 @@ _LONGEST_REASON = 300
 
 
 class Devices:
-    """One worker's part. `all_reduce` is the spec's key, and `warn` is only called on the lead."""
+    """One worker's part in that decision. `all_reduce` is the spec's key, and only the lead warns."""
 
     def __init__(self, role: Role, store: Store, all_reduce: str, warn: Callable[[str], None]) -> None:
         self._role, self._store, self._all_reduce, self._warn = role, store, all_reduce, warn
@@ -34,13 +34,13 @@ class Devices:
 
     @property
     def kind(self) -> str:
-        """Of the device on which this worker would sum, if any."""
+        """The type of device on which this worker would sum, or "" to sum in the host's memory."""
         if self._all_reduce != "host" and tf.config.get_visible_devices("GPU"):
             return "GPU"
         return "CPU" if self._all_reduce == "ring" else ""
 
     def enable(self) -> bool:
-        """All workers of a script that runs once call it. True if this call has opened a port."""
+        """Enables collective ops if all workers can. Returns True if this call has opened a port."""
         if self._is_decided:
             return False
         self._is_decided = True
@@ -58,7 +58,7 @@ class Devices:
         return self._is_enabled
 
     def attach(self, group: Group, generation: int) -> None:
-        """To each new group, after `enable`."""
+        """Has a new group sum on devices, if it is the first group and all its workers are enabled."""
         enabled = group.all_gather_ints([self._is_enabled]).sum() if generation == 1 else 0
         if enabled == len(self._role.names):
             self._is_enabled = self._try_out(group)
@@ -67,7 +67,7 @@ class Devices:
             self._fall_back("an error in a step or a change of workers has ended TensorFlow's collective ops")
 
     def attach_to_scripts(self, group: Group, strategy: Any) -> None:
-        """For a script that runs on every worker, whose collective ops are enabled already."""
+        """Like `attach`, for a script that runs on every worker and so has collective ops already."""
         kinds = group.all_gather(self.kind)
         if not (kinds[0] and self._are_alike(kinds)):
             return

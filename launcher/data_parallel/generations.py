@@ -16,7 +16,8 @@ from launcher.records.protocol import Member, Roster
 from launcher.spec.address import Address
 from launcher.text import task_name
 
-Opening = Callable[[], contextlib.AbstractContextManager[int | None]]  # It may choose the port.
+# The context in which the lead opens its port. It may choose that port.
+Opening = Callable[[], contextlib.AbstractContextManager[int | None]]
 _TRIES_WITH_A_ROSTER = 3
 
 
@@ -33,7 +34,7 @@ class Generations:
         self._invitations: Counter[str] = Counter()
 
     def fail(self, failure: Failure) -> Failure:
-        """End the group on all workers. Returns the first failure that any of them had."""
+        """Ends the group on all workers. Returns the first failure that any of them had."""
         group, self.group = self.group, None
         try:
             first = self._store.offer(self._failure_key, msgspec.json.encode(failure).decode())
@@ -81,7 +82,7 @@ class WorkerGenerations(Generations):
 
 
 class LeadGenerations(Generations):
-    """It follows the supervisor's rosters."""
+    """Forms each group from the supervisor's latest roster, and invites its members."""
 
     def __init__(
         self,
@@ -90,7 +91,6 @@ class LeadGenerations(Generations):
         opening: Opening = contextlib.nullcontext,
         devices: Devices | None = None,
     ) -> None:
-        """It opens its port in `opening`."""
         super().__init__(role, store, devices)
         self._opening: Opening | None = opening
         self._port: int | None = None
@@ -110,13 +110,13 @@ class LeadGenerations(Generations):
         return bool(self._formed_from and self._formed_from.has_restarts_left) and not self._has_ended
 
     def may_try_again(self) -> bool:
-        """After a loss. The supervisor may not know of it yet, but it never learns of a broken network."""
+        """Whether to form another group after a loss. A broken network never changes the roster."""
         self._tries = 0 if self.is_outdated else self._tries + 1
         return self.outlives_a_loss and self._tries < _TRIES_WITH_A_ROSTER
 
     def join_next(self) -> Group:
         if self._devices:
-            self._devices.enable()  # Workers with a GPU wait for the lead's word.
+            self._devices.enable()  # Workers with a GPU wait for the lead's decision.
         with self._changed:
             self._changed.wait_for(lambda: self._has_ended or (self._latest and self._latest.is_enough))
             if self._has_ended or not self._latest:
@@ -138,21 +138,16 @@ class LeadGenerations(Generations):
 
     def _with_port(self, members: list[Member]) -> list[Member]:
         own = Address.parse(members[0].address)
-        return [
-            msgspec.structs.replace(members[0], address=str(own._replace(port=self._port or own.port))),
-            *members[1:],
-        ]
+        address = str(own._replace(port=self._port or own.port))
+        return [msgspec.structs.replace(members[0], address=address), *members[1:]]
 
     def _take_roster(self, text: str | None) -> None:
         with self._changed:
             self._has_ended = text is None
             self._latest = msgspec.json.decode(text, type=Roster) if text else None
             present = set(self._latest.members if self._latest else ())
-            if (
-                (group := self.group)
-                and self._formed_from
-                and not present.issuperset(self._formed_from.members)
-            ):
+            group, roster = self.group, self._formed_from
+            if group and roster and not present.issuperset(roster.members):
                 group.abort()
             self._rosters += 1
             self._changed.notify_all()

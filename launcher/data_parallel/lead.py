@@ -26,12 +26,12 @@ _COMPARE_EVERY = 256  # steps, and before that at each power of two
 
 
 @dataclass(eq=False)
-class Deal:
+class Scatter:
     """A batch whose rows went to the workers ahead of its step."""
 
     bounds: list[tuple[int, int]]
     tensors: Sequence[Any]
-    prepared: Future[Prepared] | None  # If those are raw: the lead's own rows.
+    prepared: Future[Prepared] | None  # if the tensors are raw: the lead's own rows, prepared
 
     @property
     def total(self) -> int:
@@ -52,15 +52,15 @@ class Lead:
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._calls: weakref.WeakKeyDictionary[Step, int] = weakref.WeakKeyDictionary()
         self._preparing = ThreadPoolExecutor(1, "launch input")
-        self._has_lost = False  # a group, for want of a worker or to take one in
-        self._unsent: list[Callable[[], None]] = []  # They go after the next step's own commands.
-        self._graph_s = self._sums_s = self._dealing_s = 0.0  # for the report
+        self._has_lost = False  # A group has ended, to drop a lost worker or to add one.
+        self._unsent: list[Callable[[], None]] = []  # scatters, sent after the next step's own commands
+        self._graph_s = self._sums_s = self._scattering_s = 0.0  # for the report
 
     def has_trained(self, variable: Any) -> bool:
         return id(variable) in self._trained
 
-    def deal(self, batch: Sequence[Any], preparer: Preparer | None = None) -> Deal | None:
-        """Send rows of a coming batch: raw ones to all workers, or others to those on other hosts."""
+    def scatter(self, batch: Sequence[Any], preparer: Preparer | None = None) -> Scatter | None:
+        """Sends rows of a coming batch: raw rows to all workers, or final ones to those on other hosts."""
         tensors = batch if preparer else [each for each in batch if each.dtype.is_numeric and each.shape.rank]
         total, chosen = program.common_rows(tensors, self.workers)
         if not total:
@@ -69,37 +69,37 @@ class Lead:
         with contextlib.suppress(_LostError), self._in_group() as group:
             bounds, tensors = self._bounds(total), [tensors[at] for at in chosen]
             recipe = preparer.recipe if preparer and self._replicas.add(preparer) else None
-            self._replicas.add(deal := Deal(bounds, tensors, None))
-            number, how = self._replicas.number(deal), self._replicas.number(preparer) if preparer else None
+            self._replicas.add(scatter := Scatter(bounds, tensors, None))
+            number = self._replicas.number(scatter)
+            how = self._replicas.number(preparer) if preparer else None
             # The lead comes last, or its own preparing would hold up the others' rows.
             for rank, (begin, end) in reversed(list(enumerate(bounds))):
                 if preparer or group.is_remote(rank):
                     rows = [internals.view(each)[begin:end] for each in tensors]
-                    command = commands.Deal(
-                        number, rows, Place(begin, end, total, rank, group.size), how, recipe
-                    )
+                    place = Place(begin, end, total, rank, group.size)
+                    command = commands.Scatter(number, rows, place, how, recipe)
                     if preparer and not rank:
-                        deal.prepared = self._preparing.submit(preparer, rows, command.place, number)
+                        scatter.prepared = self._preparing.submit(preparer, rows, place, number)
                     elif group.is_remote(rank):
-                        self._unsent.append(functools.partial(self._send_far, group, rank, command))
+                        self._unsent.append(functools.partial(self._send_remote, group, rank, command))
                     else:
                         group.send(rank, command)
-            self._dealing_s += time.monotonic() - began
-            return deal
+            self._scattering_s += time.monotonic() - began
+            return scatter
         return None
 
-    def _send_far(self, group: Group, rank: int, deal: commands.Deal) -> None:
-        group.send(rank, deal._replace(rows=[self._cached.pack(rank, each) for each in deal.rows]))
+    def _send_remote(self, group: Group, rank: int, scatter: commands.Scatter) -> None:
+        group.send(rank, scatter._replace(rows=[self._cached.pack(rank, each) for each in scatter.rows]))
 
     def flush(self) -> None:
-        """For a deal whose step is the very next."""
+        """Sends the queued scatters now, because their step is the very next."""
         unsent, self._unsent = self._unsent, []
         with contextlib.suppress(tf.errors.UnavailableError):  # The step finds that out too.
             for send in unsent:
                 send()
 
-    def takes(self, concrete: Any, total: int) -> bool:
-        """Whether a step can run on rows that each worker has prepared."""
+    def takes_prepared_rows(self, concrete: Any, total: int) -> bool:
+        """Whether the step can run on rows that each worker has prepared for itself."""
         if isinstance(step := self.steps.of(concrete), str) or step.has_prelude:
             return False
         return bool(step.inputs.dealt and self._variant(step, tuple(step.inputs.dealt), total))
@@ -108,25 +108,24 @@ class Lead:
         self,
         concrete: Any,
         inputs: Sequence[Any],
-        deal: Deal | None = None,
+        scatter: Scatter | None = None,
         whole: Callable[[], Sequence[Any]] | None = None,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Any:
         """What `concrete` returns for these flat inputs, which end with its captures.
 
-        After a deal of raw rows, which it `takes`, they have only the lead's rows, and `whole` makes all.
-        `meanwhile` is called whenever the other workers have been set going. It must not use the group.
+        After a scatter of raw rows, `inputs` has only the lead's rows, and `whole` returns inputs with all.
+        `meanwhile` is called whenever the other workers have been started. It must not use the group.
         """
         if isinstance(step := self.steps.of(concrete), str):
             self.steps.observer.not_shared(step)
             return internals.pack_outputs(concrete, internals.call_as_traced(concrete, inputs))
         with internals.errors_as_of(concrete):
             arguments = step.arguments(inputs)
-            total, with_rows = (
-                (deal.total, tuple(step.inputs.dealt))
-                if deal and whole
-                else step.rows(arguments, self.workers)
-            )
+            if scatter and whole:
+                total, with_rows = scatter.total, tuple(step.inputs.dealt)
+            else:
+                total, with_rows = step.rows(arguments, self.workers)
             if not (variant := total and self._variant(step, with_rows, total)):
                 if step.has_gradients and not step.inputs.dealt:
                     self.steps.observer.not_shared(_NO_BATCH)
@@ -135,11 +134,12 @@ class Lead:
             began, tries = time.monotonic(), 0
             while not done:
                 with contextlib.suppress(_LostError), self._in_group() as group:
-                    if deal and not (deal.total == total and self._replicas.has(deal)):
-                        deal, arguments = None, step.arguments(whole()) if whole else arguments
+                    if scatter and not (scatter.total == total and self._replicas.has(scatter)):
+                        scatter, arguments = None, step.arguments(whole()) if whole else arguments
                     tries += 1
-                    self._share(group, step, variant, arguments, total, deal, meanwhile, done.append)
-            plumbing_s, self._dealing_s = self._dealing_s + time.monotonic() - began - self._graph_s, 0
+                    self._share(group, step, variant, arguments, total, scatter, meanwhile, done.append)
+            plumbing_s = self._scattering_s + time.monotonic() - began - self._graph_s
+            self._scattering_s = 0
             self.steps.observer.spent(self._graph_s, self._sums_s, plumbing_s)
             if self._has_lost and self._generations.group:
                 self._has_lost = False
@@ -151,7 +151,7 @@ class Lead:
         return self.steps.variant(step, with_rows, total)
 
     def close(self) -> None:
-        """Or a worker would log an error when this process exits."""
+        """Tells the workers that no step follows, or they would log an error when this process exits."""
         self._preparing.shutdown(cancel_futures=True)
         if group := self._generations.group:
             with contextlib.suppress(tf.errors.OpError):
@@ -161,7 +161,7 @@ class Lead:
             self._generations.group = None
 
     def _bounds(self, total: int) -> list[tuple[int, int]]:
-        # With these, the split would show in the result.
+        # With these settings, an uneven split would show in the result.
         is_even = internals.is_deterministic() or self._options.batch_statistics == "worker"
         if (group := self._generations.group) and group.on_devices:
             is_even = True  # A worker's time would include its waiting for the others.
@@ -174,20 +174,19 @@ class Lead:
         variant: Variant,
         arguments: list[Any],
         total: int,
-        deal: Deal | None,
+        scatter: Scatter | None,
         meanwhile: Callable[[], None],
         on_done: Callable[[list[Any]], None],
     ) -> None:
-        """Once the lead has its results, a loss no longer repeats the step."""
-        bounds, measures = deal.bounds if deal else self._bounds(total), self._balance.is_due()
-        self._start_workers(group, step, variant, arguments, bounds, deal, measures)
+        """Runs the step on the group. `on_done` gets the outputs, after which a loss does not repeat it."""
+        bounds, measures = scatter.bounds if scatter else self._bounds(total), self._balance.is_due()
+        self._start_workers(group, step, variant, arguments, bounds, scatter, measures)
         self._stopwatch.start()
         self.flush()
         meanwhile()
+        prepared = scatter.prepared if scatter else None
         own = [
-            program.rows_of(each, *bounds[0])
-            if source is Source.ROWS and not (deal and deal.prepared)
-            else each
+            program.rows_of(each, *bounds[0]) if source is Source.ROWS and not prepared else each
             for each, source in zip(arguments, variant.others.sources, strict=True)
         ]
         restored = variant.at_risk if self._generations.outlives_a_loss else ()
@@ -196,13 +195,13 @@ class Lead:
             began, waited_s = time.monotonic(), group.waited_s
             on_done(step.run(variant, Place(*bounds[0], total, 0, group.size), own))
             self._graph_s, self._sums_s = time.monotonic() - began, group.waited_s - waited_s
-        self._stopwatch.stop(bounds[0][1], deal.prepared.result().span if deal and deal.prepared else (0, 0))
-        self.steps.has_run(variant, group.size, total, group.bytes_summed - before)
+        self._stopwatch.stop(bounds[0][1], prepared.result().span if prepared else (0, 0))
+        self.steps.report_run(variant, group.size, total, group.bytes_summed - before)
         if measures:
             self._balance.observe(self._stopwatch.all_gather())
         elif variant.others.has_checks:
             group.barrier()
-        self._count(group, step)
+        self._after_step(group, step)
 
     def _start_workers(
         self,
@@ -211,7 +210,7 @@ class Lead:
         variant: Variant,
         arguments: list[Any],
         bounds: list[tuple[int, int]],
-        deal: Deal | None,
+        scatter: Scatter | None,
         measures: bool,
     ) -> None:
         update, held = self._replicas.update(step, variant, arguments)
@@ -219,16 +218,18 @@ class Lead:
         settings = internals.is_deterministic(), tf.config.experimental.tensor_float_32_execution_enabled()
         number, draws = self._replicas.number(variant.own), internals.view(step.draws(variant))
         fed = [(at, how) for at, how in enumerate(variant.others.sources) if how in (Source.ROWS, Source.FED)]
-        tensors = (deal.prepared.result().tensors if deal.prepared else deal.tensors) if deal else ()
-        dealt = {id(each): commands.Dealt(self._replicas.number(deal), at) for at, each in enumerate(tensors)}
-        # The far ones first, since their threads send while we serve the others.
+        tensors = scatter.tensors if scatter else ()
+        if scatter and scatter.prepared:
+            tensors = scatter.prepared.result().tensors
+        sent = {id(each): at for at, each in enumerate(tensors)}
+        # Remote workers come first, since their threads send while the lead serves the others.
         for rank in sorted(range(1, group.size), key=group.is_remote, reverse=True):
             own, (begin, end) = list(held), bounds[rank]
             for at, source in fed:
                 if source is Source.FED:
                     own[at] = internals.view(arguments[at])
-                elif deal and (deal.prepared or group.is_remote(rank)) and id(arguments[at]) in dealt:
-                    own[at] = dealt[id(arguments[at])]
+                elif scatter and (scatter.prepared or group.is_remote(rank)) and id(arguments[at]) in sent:
+                    own[at] = commands.Scattered(self._replicas.number(scatter), sent[id(arguments[at])])
                 else:
                     own[at] = internals.view(arguments[at])[begin:end]
             place = Place(begin, end, bounds[-1][1], rank, group.size)
@@ -236,18 +237,18 @@ class Lead:
         if update:
             group.broadcast(update)
 
-    def _count(self, group: Group, step: Step) -> None:
+    def _after_step(self, group: Group, step: Step) -> None:
         self._calls[step] = calls = self._calls.get(step, 0) + 1
         if calls.bit_count() == 1 or not calls % _COMPARE_EVERY:
             self._compare(group, step)
         if calls == 1:
             weights = {id(each): each for each in step.variables.values() if each.trainable}
             if weights.keys() - self._seen.keys():
-                self._replicas.end_era()
+                self._replicas.note_new_model()
             self._seen.update(weights)
             if step.has_gradients:
                 self._trained.update(weights)
-                self.steps.observer.say("shared")
+                self.steps.observer.training("shared")
 
     def _compare(self, group: Group, step: Step) -> None:
         variables = [each for at, each in step.variables.items() if at not in step.read_only]
@@ -261,17 +262,17 @@ class Lead:
                 "another thread; write it between steps"
             )
 
-    def _give_up(self, failure: commands.Failure) -> commands.Failure:
+    def _end_group(self, failure: commands.Failure) -> commands.Failure:
         self._replicas, self._unsent, self._has_lost = replicas.Replicas(), [], not failure.task
         return self._generations.fail(failure)
 
     @contextlib.contextmanager
     def _in_group(self) -> Iterator[Group]:
-        """After any error the workers are somewhere in a step, so they start afresh."""
+        """Yields the group, forming one if need be. Any error ends it, since the workers are mid-step."""
         generations = self._generations
         try:
             if generations.group and generations.is_outdated:
-                self._give_up(commands.Failure())
+                self._end_group(commands.Failure())
             if not (group := generations.group):
                 group = generations.join_next()
                 self._balance, self._stopwatch = Balance(group.size, group.spans_hosts), Stopwatch(group)
@@ -279,7 +280,7 @@ class Lead:
             yield group
         except BaseException as error:
             is_ours = not (isinstance(error, Exception) and generations.group and generations.group.is_broken)
-            first = self._give_up(commands.Failure(generations.role.names[0] if is_ours else ""))
+            first = self._end_group(commands.Failure(generations.role.names[0] if is_ours else ""))
             if is_ours:
                 raise
             if not first.task:

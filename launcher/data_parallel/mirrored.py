@@ -19,7 +19,7 @@ _ATTRIBUTE = "_launch_mirrored_step"
 
 
 class _Outline(NamedTuple):
-    """Of the lead's step."""
+    """What the other workers need to know of the lead's step, to find its arguments."""
 
     inputs: Inputs
     has_prelude: bool
@@ -34,11 +34,11 @@ class Mirrored:
         """All workers call `begin` together, before their first step."""
         self.group, self._begin = group, functools.cache(begin)
         self._steps = steps.Steps(observer, gradient_type if group.spans_hosts else "float32")
-        # Those of the variables that have been made equal before.
+        # the variables that have been synchronized before, by id
         self.synchronized: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def step(self, concrete: Any) -> "MirroredStep | None":
-        """All workers call it together. None if it cannot be shared."""
+        """The function's shared step, or None if it cannot be shared. All workers call it together."""
         if _ATTRIBUTE not in vars(concrete):
             self._begin()
             vars(concrete)[_ATTRIBUTE] = self._agree_on(concrete)
@@ -47,11 +47,9 @@ class Mirrored:
 
     def _agree_on(self, concrete: Any) -> "MirroredStep | None":
         group, variables = self.group, list(captured_variables(concrete).values())
-        form = (
-            [(each.shape.as_list(), each.dtype.name) for each in variables],
-            internals.output_count(concrete),
-        )
-        for name, theirs in zip(group.names, forms := group.all_gather(form), strict=True):
+        specs = [(each.shape.as_list(), each.dtype.name) for each in variables]
+        forms = group.all_gather((specs, internals.output_count(concrete)))
+        for name, theirs in zip(group.names, forms, strict=True):
             if theirs != forms[0]:
                 raise ValueError(
                     f"{name} has built another model than {group.names[0]}: their steps have other variables "
@@ -62,10 +60,8 @@ class Mirrored:
             self._steps.observer.not_shared(step)
         elif step:
             places = {id(each): at for at, each in enumerate(variables)}
-            given: list[Any] = [
-                *[None] * (len(concrete.graph.inputs) - len(concrete.captured_inputs)),
-                *concrete.captured_inputs,
-            ]
+            explicit = len(concrete.graph.inputs) - len(concrete.captured_inputs)
+            given: list[Any] = [*[None] * explicit, *concrete.captured_inputs]
             pairs = enumerate(zip(step.inputs.kept, step.inputs.sources, strict=False))
             constants = {at: given[own].numpy() for at, (own, how) in pairs if how is Source.CONSTANT}
             chosen = {at: places[id(each)] for at, each in step.variables.items()}
@@ -85,15 +81,15 @@ class MirroredStep:
         self._held = {at: variables[index].handle for at, index in outline.variables.items()}
         self._held |= {at: tf.constant(value) for at, value in outline.constants.items()}
         self._programs: dict[tuple[int, ...], tuple[Executable, list[int]] | None] = {}
-        self._draws: dict[int, Any] = {}  # Its programs go on in one stream of random numbers.
+        self._draws: dict[int, Any] = {}  # Its programs continue one stream of random numbers.
 
     @property
     def takes_own_rows(self) -> bool:
-        """Or the lead has to see the whole batch."""
+        """Whether each worker may bring only its own rows. Otherwise the lead needs the whole batch."""
         return not self._outline.has_prelude and Source.LEAD not in self._inputs.sources
 
     def run(self, concrete: Any, batch: Sequence[Any], counts: Sequence[int] = ()) -> Any:
-        """A list of the one result, or None if it cannot be shared after all.
+        """Runs the step. Returns a list of its one result, or None if it cannot be shared after all.
 
         `batch` is flat. It has all rows, or with the workers' `counts` only this one's.
         """
@@ -109,9 +105,8 @@ class MirroredStep:
                 else:
                     for at in with_rows:
                         arguments[at] = program.rows_of(arguments[at], *bounds[group.rank])
-                outputs = self._run(
-                    arguments, with_rows, Place(*bounds[group.rank], total, group.rank, group.size)
-                )
+                place = Place(*bounds[group.rank], total, group.rank, group.size)
+                outputs = self._run(arguments, with_rows, place)
         except tf.errors.OpError:
             if group.is_broken:
                 raise lost("a worker has left the group") from None
@@ -148,7 +143,7 @@ class MirroredStep:
             outputs = executable(place, arguments)
         self._draws[executable.program.draws] = executable.draws
         if variant and with_rows:
-            self._steps.has_run(variant, group.size, place.total, group.bytes_summed - before)
+            self._steps.report_run(variant, group.size, place.total, group.bytes_summed - before)
         if on_lead:
             values = group.broadcast([outputs[at].numpy() for at in on_lead if step])
             for at, value in zip(on_lead, values, strict=True):

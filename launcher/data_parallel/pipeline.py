@@ -25,7 +25,7 @@ _numbers = itertools.count()
 
 
 class Recipe(NamedTuple):
-    """What makes a worker's rows of a batch from its raw ones."""
+    """The functions that turn a worker's raw rows into its rows of a batch."""
 
     library: list[bytes]  # the function of one row, last
     constants: list[Any]
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 
 class Prepared(NamedTuple):
     tensors: list[Any]
-    span: tuple[float, float] = 0, 0  # when that began and ended
+    span: tuple[float, float] = 0, 0  # when the preparing began and ended
 
 
 class Preparer:
@@ -46,13 +46,12 @@ class Preparer:
             self._maps = [(Executable(each), list(map(tf.constant, own))) for each, own in recipe.batch_maps]
 
     def __call__(self, raw: Sequence[Any], place: Place, serial: int) -> Prepared:
-        """`serial` counts the batches."""
+        """Prepares one worker's rows. `serial` numbers the batch, so that each has its own random numbers."""
         began, tensors = time.perf_counter(), self.map_rows(raw)
         with tf.device("/device:CPU:0"):
             for executable, constants in self._maps:
-                executable.draws = tf.constant(
-                    np.full(executable.program.draws, serial * _DRAWS_A_BATCH % 2**63)
-                )
+                first_draw = serial * _DRAWS_A_BATCH % 2**63
+                executable.draws = tf.constant(np.full(executable.program.draws, first_draw))
                 tensors = executable(place, [*tensors, *constants])
         return Prepared(tensors, (began, time.perf_counter()))
 
@@ -72,24 +71,22 @@ class _Batches(NamedTuple):
     dataset: Any  # of raw batches
     rows: row_maps.Rows
     specs: list[Any]  # of a row, before the maps of whole batches
-    maps: list[tuple[Any, Program]]  # those: as traced, and for one worker's rows
+    maps: list[tuple[Any, Program]]  # each map of whole batches: as traced, and for one worker's rows
 
 
 class Pipeline:
     def __init__(self, original: Any, batches: _Batches) -> None:
         self.original, self.raw, self._batches = original, batches.dataset, batches
-        function = batches.rows.function()
-        constants = [
-            batches.rows.constants[each] for each in function.arguments[len(batches.rows.arguments) :]
-        ]
+        rows, function = batches.rows, batches.rows.function()
+        constants = [rows.constants[each].numpy() for each in function.arguments[len(rows.arguments) :]]
         maps = [
             (program, [each.numpy() for each in traced.captured_inputs]) for traced, program in batches.maps
         ]
         library = serialised(writing.write(function, f"shared_rows_{next(_numbers)}", scope=MOVED_MAP))
-        self.preparer = Preparer(Recipe(library, [each.numpy() for each in constants], batches.specs, maps))
+        self.preparer = Preparer(Recipe(library, constants, batches.specs, maps))
 
     def whole(self, raw: Sequence[Any]) -> Any:
-        """The element that the original dataset gives."""
+        """The element that the original dataset would give for this raw batch."""
         tensors = self.preparer.map_rows(raw)
         for traced, _ in self._batches.maps:
             tensors = internals.call_as_traced(traced, [*tensors, *traced.captured_inputs])
@@ -100,7 +97,7 @@ class Pipeline:
 
 
 def split(dataset: Any) -> Pipeline | None:
-    """None if no work can leave the lead."""
+    """The dataset as a Pipeline, or None if none of its work can leave the lead."""
     try:
         with tf.device("/device:CPU:0"):
             batches = _batches(dataset)
@@ -126,14 +123,14 @@ def _batches(stage: Any) -> _Batches | None:
     has_resources = any(each.dtype in (tf.resource, tf.variant) for each in rows.function().arguments)
     if has_resources or not row_maps.are_fixed(specs) or any(each.dtype == tf.string for each in specs):
         return None
-    # A crop, say, would have more travel than it saves.
+    # After a crop, say, sending the raw rows would cost more than moving the map saves.
     if _size(raw) > 2 * _size(specs):
         return None
     return _Batches(datasets.batched(stage, rows.dataset), rows, specs, [])
 
 
 def _for_own_rows(traced: Any) -> Program | None:
-    """A map of whole batches moves if the pass finds that no row depends on another."""
+    """A map of whole batches as a program for one worker's rows. None if rows depend on each other."""
     function = reading.read(traced.graph)
     count = len(function.arguments) - len(traced.captured_inputs)
     tensors = [*function.arguments, *function.outputs]
@@ -149,5 +146,5 @@ def _for_own_rows(traced: Any) -> Program | None:
 
 
 def _size(specs: Sequence[Any]) -> int:
-    """In bytes, with nothing for text."""
+    """The bytes of an element with these specs, not counting strings."""
     return sum(each.shape.num_elements() * each.dtype.size for each in specs if each.dtype != tf.string)

@@ -28,10 +28,10 @@ class Inputs(NamedTuple):
 
     kept: list[int]
     sources: list[Source]
-    dealt: list[int]  # those that are new at each step, and may have rows
+    dealt: list[int]  # the arguments that are new at each step, and so may have rows
 
     def rows(self, arguments: Sequence[Any], workers: int) -> tuple[int, tuple[int, ...]]:
-        """The batch's length, and the arguments that have it. A wrong choice would only cost time."""
+        """The batch's length, and the arguments of that length. A wrong choice would only cost time."""
         total, chosen = common_rows([arguments[at] for at in self.dealt], workers)
         return total, tuple(self.dealt[at] for at in chosen)
 
@@ -47,7 +47,7 @@ class Program(NamedTuple):
 
 
 class Place(NamedTuple):
-    """As `resharding.PLACE`."""
+    """A worker's rows of a batch, and its rank. The fields are those of `resharding.PLACE`."""
 
     begin: int
     end: int
@@ -58,7 +58,7 @@ class Place(NamedTuple):
 
 
 class Loaded:
-    """Functions that TensorFlow knows for as long as this lives."""
+    """FunctionDefs that stay registered with TensorFlow while this object lives. It calls the last."""
 
     # A worker may be sent a function again while the collector has yet to free its earlier copy.
     _users: collections.Counter[str] = collections.Counter()
@@ -101,11 +101,11 @@ class Executable:
         self._place: tuple[Place | None, Any] = None, None
 
     def __call__(self, place: Place, arguments: Sequence[Any]) -> list[Any]:
-        """An argument that only the lead has is None on the others."""
+        """Runs the program. An argument that only the lead has is None on the other workers."""
         if place != self._place[0]:
             self._place = place, tf.constant(place, tf.int32)
         pairs = zip(arguments, self.program.dtypes, strict=True)
-        given = [_nothing(dtype) if each is None else each for each, dtype in pairs]
+        given = [_dummy(dtype) if each is None else each for each, dtype in pairs]
         function = self._function
         if self._has_sums and (sums := in_graph.on_devices()):
             if sums not in self._lowered:
@@ -116,7 +116,7 @@ class Executable:
 
 
 def common_rows(tensors: Sequence[Any], workers: int) -> tuple[int, list[int]]:
-    """The first length that most elements have, and which tensors have it."""
+    """The length of axis 0 that covers the most elements, and the tensors that have it. 0 if too short."""
     shapes = [each.shape for each in tensors]
     elements: collections.Counter[int] = collections.Counter()
     for shape in shapes:
@@ -129,18 +129,16 @@ def common_rows(tensors: Sequence[Any], workers: int) -> tuple[int, list[int]]:
 
 def rows_of(tensor: Any, begin: int, end: int) -> Any:
     rest = tensor.shape.rank - 1
-    start, size = (
-        np.array([first, *[other] * rest], np.int32) for first, other in ((begin, 0), (end - begin, -1))
-    )
+    start, size = np.array([begin, *[0] * rest], np.int32), np.array([end - begin, *[-1] * rest], np.int32)
     return tf.raw_ops.Slice(input=tensor, begin=start, size=size)
 
 
 def bounds(total: int, workers: int) -> list[tuple[int, int]]:
-    """Each worker's first row, and the row after its last."""
+    """Each worker's first row and the row after its last, in an even split."""
     return list(itertools.pairwise(total * rank // workers for rank in range(workers + 1)))
 
 
-def _nothing(dtype: int) -> Any:
+def _dummy(dtype: int) -> Any:
     if dtype == tf.resource.as_datatype_enum:
         return tf.raw_ops.AnonymousHashTable(key_dtype=tf.int64, value_dtype=tf.int64)
     return tf.raw_ops.OptionalNone() if dtype == tf.variant.as_datatype_enum else tf.zeros([], dtype)

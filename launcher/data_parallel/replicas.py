@@ -27,23 +27,23 @@ _numbers = itertools.count()
 class _Copy:
     number: int
     reference: Any
-    era: int = 0  # of its last use
+    model: int = 0  # the count of models at its last use
     alias: Any = None  # of a variable's buffer, as the workers have it
     address: int | None = -1
 
 
 class Replicas:
     def __init__(self) -> None:
-        self.freed: list[int] = []  # The workers have yet to hear of it.
-        self._copies: dict[int, _Copy] = {}  # by the id of the lead's own
+        self.freed: list[int] = []  # the numbers of the copies that the workers have yet to drop
+        self._copies: dict[int, _Copy] = {}  # by the id of the lead's object
         self._dead: collections.deque[int] = collections.deque()
-        self._era = 0
+        self._models = 0
         self._steps: weakref.WeakKeyDictionary[Step, tuple[_Reader, _Reader]] = weakref.WeakKeyDictionary()
 
-    def end_era(self) -> None:
-        """A new model has come."""
-        self._era += 1
-        self._forget([key for key, copy in self._copies.items() if copy.era <= self._era - _MODELS_KEPT])
+    def note_new_model(self) -> None:
+        """Counts a new model, and frees the copies that none of the last few models has used."""
+        self._models += 1
+        self._forget([key for key, copy in self._copies.items() if copy.model <= self._models - _MODELS_KEPT])
 
     def has(self, own: object) -> bool:
         return id(own) in self._copies and self._copies[id(own)].reference() is own
@@ -74,7 +74,7 @@ class Replicas:
 
     @contextlib.contextmanager
     def stepping(self, step: Step, restored: Collection[int]) -> Iterator[None]:
-        """If the step fails, these variables get their values back. A write to one of them has to copy it."""
+        """Wraps a step. If it fails, the `restored` variables get their values back, which costs a copy."""
         for at, variable in step.variables.items():
             if at not in step.read_only and at not in restored:
                 self._copies[id(variable)].alias = None
@@ -89,13 +89,13 @@ class Replicas:
         self._hold(self._readers(step)[1])
 
     def add(self, own: object) -> bool:
-        """Whether it is new. The workers keep their copy for as long as it lives."""
+        """Numbers an object, and returns whether it is new. The workers keep a copy while it lives."""
         while self._dead:  # First, since a new object may have the id of a dead one.
             self._forget([self._dead.popleft()])
         if is_new := (key := id(own)) not in self._copies:
             dead = self._dead
             self._copies[key] = _Copy(next(_numbers), weakref.ref(own, lambda _: dead.append(key)))
-        self._copies[key].era = self._era
+        self._copies[key].model = self._models
         return is_new
 
     def _forget(self, keys: Iterable[int]) -> None:
@@ -111,7 +111,7 @@ class Replicas:
             copy.alias, copy.address = alias, internals.address(alias)
 
     def _readers(self, step: Step) -> tuple["_Reader", "_Reader"]:
-        """Of all its variables, and of those that it may write."""
+        """A reader of all the step's variables, and one of those that it may write."""
         if step not in self._steps:
             written = (each for at, each in step.variables.items() if at not in step.read_only)
             self._steps[step] = _Reader(step.variables.values()), _Reader(written)

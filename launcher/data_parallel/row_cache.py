@@ -17,11 +17,11 @@ _LEAST_ROW_BYTES = 256
 
 
 class Packed(NamedTuple):
-    """In place of an array."""
+    """An array in which cached rows are replaced by their numbers."""
 
     dtype: Any
     shape: tuple[int, ...]
-    rows: list[int | bytes]  # A number stands for a row that the worker has kept.
+    rows: list[int | bytes]
     to_keep: list[int]  # positions in `rows`
 
 
@@ -35,12 +35,12 @@ class Index:
         self._bytes: collections.Counter[int] = collections.Counter()
 
     def pack(self, rank: int, array: Any) -> Any:
-        """Rows are kept from their second coming on, so data that never repeats costs no memory."""
+        """The array, or a Packed. A row is cached only once it repeats, so other data costs no memory."""
         rows = _rows(array)
-        marks = list(map(_mark, rows))
-        repeats = [each in self._seen for each in marks]
+        checksums = list(map(_checksum, rows))
+        repeats = [each in self._seen for each in checksums]
         if len(self._seen) < _MOST_ROWS:
-            self._seen.update(marks)
+            self._seen.update(checksums)
         if not any(repeats):
             return array
         packed, kept = Packed(array.dtype, array.shape, [], []), self._kept[rank]
@@ -57,7 +57,7 @@ class Index:
 
 
 class Cache:
-    """A worker's rows."""
+    """The rows that one worker has cached."""
 
     def __init__(self) -> None:
         self._kept: list[Any] = []
@@ -73,7 +73,7 @@ class Cache:
 
 
 def _rows(array: Any) -> Sequence[Any]:
-    """Each as a buffer of bytes, or none if they are too short to pay."""
+    """The array's rows as buffers of bytes, or no rows if they are too short to be worth caching."""
     if array.dtype.hasobject:
         rows: Any = list(array) if array.ndim == 1 else []
     else:
@@ -81,7 +81,7 @@ def _rows(array: Any) -> Sequence[Any]:
     return rows if len(rows) and len(rows[0]) >= _LEAST_ROW_BYTES else []
 
 
-def _mark(row: Any) -> int:
-    """A cheap sign that a row has come before. A wrong one only costs time."""
+def _checksum(row: Any) -> int:
+    """A checksum of the middle of a row, to spot repeats cheaply. A collision only costs time."""
     middle = len(row) // 2
     return zlib.crc32(row[max(0, middle - 512) : middle + 512]) | len(row) << 32

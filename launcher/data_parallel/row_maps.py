@@ -32,7 +32,7 @@ class Rows:
     kept: list[object] = field(default_factory=list)  # what the dataset needs to stay alive
 
     def function(self) -> Function:
-        """It takes a raw row, and then the constants."""
+        """The remaining ops, as a function of a raw row and then the constants."""
         function = Function()
         function.outputs, function.effects = self.outputs, self.effects
         used = {*self.outputs, *(each for node in function.nodes() for each in node.inputs)}
@@ -45,7 +45,7 @@ class Rows:
 
 
 def of(stage: Any) -> Rows | None:
-    """None if its rows could not be batched before their maps, for lack of fixed shapes."""
+    """The stage as Rows. None if its rows lack the fixed shapes that batching needs."""
     if datasets.map_function(stage):
         (source,) = datasets.inputs(stage)
         found = _with_map(of(source), stage) or _with_map(_unchanged(source), stage)
@@ -98,7 +98,7 @@ def _zipped(parts: list[Rows | None]) -> Rows | None:
 
 
 def _with_map(rows: Rows | None, stage: Any) -> Rows | None:
-    """None if the lead would need the result of an earlier map."""
+    """The rows with one more map. None if its part on the lead would need an earlier map's result."""
     if not rows:
         return None
     concrete = datasets.map_function(stage)
@@ -118,11 +118,8 @@ def _with_part_on_lead(rows: Rows, on_lead: set[Node], stage: Any) -> Rows | Non
     everything = rows.function()
     part, rest = Function(), [node for node in everything.nodes() if node not in on_lead]
     needed = dict.fromkeys([*(each for node in rest for each in node.inputs), *rows.outputs])
-    crossing = [
-        each
-        for each in needed
-        if each in rows.arguments or (each.node in on_lead and each.node.kind != "Const")
-    ]
+    computed = {node for node in on_lead if node.kind != "Const"}
+    crossing = [each for each in needed if each in rows.arguments or each.node in computed]
     specs = [tf.TensorSpec(each.shape, each.dtype) for each in crossing]
     if not (crossing and are_fixed(specs)):
         return None
@@ -147,7 +144,7 @@ def _with_part_on_lead(rows: Rows, on_lead: set[Node], stage: Any) -> Rows | Non
 
 
 def _producers(nodes: Iterable[Node]) -> set[Node]:
-    """These, and all that their inputs come from."""
+    """These nodes, and all that their inputs come from."""
     found = set(pending := list(nodes))
     while pending:
         earlier = {each.node for each in pending.pop().inputs if each.node.kind != ARGUMENT} - found

@@ -30,9 +30,9 @@ class Array(msgspec.Struct, array_like=True):
 
 class Snapshot(msgspec.Struct, kw_only=True):
     format: int
-    identity: dict[str, int]  # a checksum of each thing that the call must have in common with its own
+    identity: dict[str, int]  # a checksum of each part of the `fit` that a resumed call must match
     epoch: int
-    step: int | None  # how many of the epoch's have ended; None once the epoch itself has
+    step: int | None  # the steps of the epoch that have ended, or None once the epoch itself has
     stops: bool  # `stop_training`
     logs: bytes  # of that step or epoch. This and the other bytes are as from `encode_plain`.
     variables: dict[str, Array]
@@ -48,7 +48,7 @@ class _Version(msgspec.Struct):
 
 
 def decode(data: bytes) -> Snapshot:
-    """Raises ValueError, which says what is wrong with it."""
+    """The snapshot in these bytes. Raises a ValueError that says why it cannot be read."""
     try:
         if msgspec.msgpack.decode(data, type=_Version).format > FORMAT:
             raise ValueError("a later release of tf-launch made it")
@@ -58,7 +58,7 @@ def decode(data: bytes) -> Snapshot:
 
 
 def encode_plain(value: Any) -> bytes | None:
-    """None unless it is made of numbers, text, arrays and Python's own collections."""
+    """The value as bytes, or None unless it is made of numbers, text, arrays and built-in collections."""
     try:
         return msgspec.msgpack.encode(_tagged(value, _DEEPEST))
     except (TypeError, OverflowError, UnicodeError):
@@ -74,10 +74,8 @@ def _tagged(value: Any, depth: int) -> Any:
     if value is None or kind in (bool, int, float, str, bytes):
         return value
     if isinstance(value, np.ndarray | np.generic | tf.Tensor):
-        return [
-            "tensor" if tf.is_tensor(value) else "array" if kind is np.ndarray else "number",
-            Array.of(value),
-        ]
+        tag = "tensor" if tf.is_tensor(value) else "array" if kind is np.ndarray else "number"
+        return [tag, Array.of(value)]
     if depth and kind in _COLLECTIONS.values():
         return [kind.__name__, [_tagged(each, depth - 1) for each in value]]
     if depth and kind is collections.deque:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from launcher import partition
 from launcher.data_parallel.program import Executable, Inputs, Loaded, Place, Program, Source
 from launcher.internals import tensorflow as internals
+from launcher.internals.graphs import has_jit_compile
 from launcher.partition import atomic, prelude, products, reading, writing
 from launcher.partition.graph import Function, Node, Tensor, UnsupportedError, as_attrs
 from launcher.partition.layouts import LEAD, WHOLE, Layout, Split
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
 
 
 class Step:
-    """Raises UnsupportedError, here or in `variant`, if the function has to run in one process."""
+    """One traced function. This or `variant` raises UnsupportedError if it has to run in one process."""
 
     def __init__(self, concrete: Any, transport: Transport, is_portable: Callable[[str], bool]) -> None:
         self._transport, self._is_portable = transport, is_portable
@@ -49,7 +50,7 @@ class Step:
         nodes = list(traced.all_nodes())
         self.has_gradients = any(is_gradient(node.name) for node in nodes)
         self._has_draws = any(node.is_stateful and "seed2" in node.attrs for node in nodes)
-        if internals.is_compiled(concrete):
+        if has_jit_compile(concrete):
             traced = _as_compiled(traced, nodes, self.has_gradients)
         if internals.multiplies_with_eigen():
             products.transpose_rows(traced)
@@ -69,17 +70,16 @@ class Step:
             else:
                 sources.append(Source.CONSTANT if original >= explicit else Source.FED)
         pairs = enumerate(zip(sources, self._traced.arguments, strict=True))
-        self.inputs = Inputs(
-            kept, sources, [at for at, (how, each) in pairs if how is Source.FED and each.shape]
-        )
+        may_have_rows = [at for at, (how, each) in pairs if how is Source.FED and each.shape]
+        self.inputs = Inputs(kept, sources, may_have_rows)
         uses = self._uses_of_variables()
         self.read_only = {at for at, kinds in uses.items() if kinds <= {"ReadVariableOp"}}
         self.sparse = {at for at, kinds in uses.items() if any(kind.startswith(_SPARSE) for kind in kinds)}
         self.unwritten = {at for at, kinds in uses.items() if not any(map(_WRITES.search, kinds))}
-        self.is_atomic = False  # for variants to come: whether their writes wait for their last message
+        self.is_atomic = False  # whether new variants delay their writes until their last message
         self.latest: Variant | None = None
         self._variants: dict[tuple[int, ...], Variant | str] = {}  # or why there is none
-        self.counters: dict[int, Any] = {}  # Its variants go on in one stream of random numbers.
+        self.counters: dict[int, Any] = {}  # Its variants continue one stream of random numbers.
         self._unpartitioned: Loaded | None = None
 
     @property
@@ -88,11 +88,11 @@ class Step:
 
     @property
     def can_run_as_traced(self) -> bool:
-        """In place of `run_alone`."""
+        """Whether the original function can run in place of `run_alone`."""
         return not (self._prelude or self._has_draws)
 
     def arguments(self, given: Sequence[Any]) -> list[Any]:
-        """The program's, from the traced function's with its captures. This runs the prelude."""
+        """The program's arguments, from the traced function's inputs and captures. This runs the prelude."""
         return [*(given[at] for at in self.inputs.kept), *(self._prelude(given) if self._prelude else ())]
 
     def rows(self, arguments: Sequence[Any], workers: int) -> tuple[int, tuple[int, ...]]:
@@ -113,7 +113,7 @@ class Step:
         return self.counters.get(variant.others.draws, variant.own.draws)
 
     def run(self, variant: Variant, place: Place, arguments: Sequence[Any]) -> list[Any]:
-        """The lead's share."""
+        """Computes the lead's rows of the step."""
         variant.own.draws = self.draws(variant)
         outputs = variant.own(place, arguments)
         self.counters[variant.others.draws] = variant.own.draws
@@ -148,17 +148,13 @@ class Step:
         dtypes = [each.dtype.as_datatype_enum for each in self._traced.arguments]
         library = serialised(writing.write(made.function, name))
         has_checks = any(node.kind.startswith(("Assert", "CheckNumerics")) for node in nodes)
-        own = others = Program(
-            name, library, sources, dtypes, len(self._traced.outputs), made.draws, has_checks
-        )
+        own = Program(name, library, sources, dtypes, len(self._traced.outputs), made.draws, has_checks)
         if any(node.is_lead_only for node in nodes):
-            others = own._replace(
-                library=serialised(writing.write(made.function, f"{name}_w", is_lead=False))
-            )
-        return Variant(made, Executable(own), others, at_risk)
+            library = serialised(writing.write(made.function, f"{name}_w", is_lead=False))
+        return Variant(made, Executable(own), own._replace(library=library), at_risk)
 
     def _uses_of_variables(self) -> dict[int, set[str]]:
-        """The kinds of op that may get each one."""
+        """For each variable, the kinds of op that may get its handle."""
         kinds: dict[Tensor, set[str]] = collections.defaultdict(set)
         for node in self._traced.nodes():
             inner = {each.kind for function in node.functions for each in function.all_nodes()}
@@ -168,19 +164,19 @@ class Step:
 
 
 def captured_variables(concrete: Any) -> dict[int, Any]:
-    """By their place among its captures. A strategy's variable holds a plain one for each replica."""
+    """A function's variables, by position in its captures. A strategy's variable counts as its parts."""
     parts = (part for each in concrete.graph.variables for part in getattr(each, "values", None) or [each])
     handles = {id(each.handle): each for each in parts if each.dtype in _COPIED_TYPES}
     return {at: handles[id(each)] for at, each in enumerate(concrete.captured_inputs) if id(each) in handles}
 
 
 def is_built_in(kind: str) -> bool:
-    """Not from a library that the script has loaded, which the other workers lack."""
+    """Whether an op is TensorFlow's own. The other workers lack those that the script has loaded."""
     return hasattr(tf.raw_ops, kind) or kind.startswith(("Xla", "_"))
 
 
 def _as_compiled(traced: Function, nodes: list[Node], has_sums: bool) -> Function:
-    """A function with `jit_compile` becomes the call of one, unless it is sure to need sums inside."""
+    """Wraps a `jit_compile` function in a compiled call, unless it is sure to need sums inside."""
     if not has_sums:
         outer, traced.is_compiled = Function(), True
         outer.arguments = [outer.new_argument(each.dtype, each.shape) for each in traced.arguments]

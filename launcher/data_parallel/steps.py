@@ -20,7 +20,7 @@ _ATTRIBUTE = "_launch_step"  # On the function itself, so that the two are freed
 class Observer(Protocol):
     def shared(self, work: Work, workers: int, rows: int, bytes_summed: int) -> None: ...
 
-    def say(self, way: Literal["shared"]) -> None: ...
+    def training(self, way: Literal["shared"]) -> None: ...
 
     def spent(self, graph_s: float, sums_s: float, plumbing_s: float) -> None: ...
 
@@ -34,10 +34,10 @@ class Steps:
         """Large sums travel in `large_type`."""
         self.observer = observer
         self._transport = Transport(in_graph.all_reduce, tf.as_dtype(large_type))
-        self._told: weakref.WeakSet[Executable] = weakref.WeakSet()
+        self._reported: weakref.WeakSet[Executable] = weakref.WeakSet()
 
     def of(self, concrete: Any) -> Step | str:
-        """Or why it cannot be shared."""
+        """The function's Step, or the reason why it cannot be shared."""
         if _ATTRIBUTE not in vars(concrete):
             try:
                 vars(concrete)[_ATTRIBUTE] = Step(concrete, self._transport, is_built_in)
@@ -53,16 +53,16 @@ class Steps:
             self.observer.not_shared(str(error))
             return None
 
-    def has_run(self, variant: Variant, workers: int, rows: int, bytes_summed: int) -> None:
-        if variant.own not in self._told:
-            self._told.add(variant.own)
+    def report_run(self, variant: Variant, workers: int, rows: int, bytes_summed: int) -> None:
+        if variant.own not in self._reported:
+            self._reported.add(variant.own)
             # Sums on devices are not counted as they go.
             bytes_summed = bytes_summed or sum(each.bytes or 0 for each in variant.partitioned.messages)
             self.observer.shared(variant.partitioned.work, workers, rows, bytes_summed)
 
 
 def run_alone(concrete: Any, step: Step, inputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    """After `step.arguments(inputs)`."""
+    """Runs a step on the lead only. `arguments` is the result of `step.arguments(inputs)`."""
     return internals.call_as_traced(concrete, inputs) if step.can_run_as_traced else step.run_alone(arguments)
 
 

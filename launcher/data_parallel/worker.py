@@ -36,7 +36,7 @@ def serve(role: Role, incarnation: int, store: Store, devices: Devices) -> NoRet
 
 
 class _Worker:
-    """For one group."""
+    """A worker's state for the life of one group."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -46,7 +46,7 @@ class _Worker:
         self._cache = row_cache.Cache()
 
     def serve(self) -> None:
-        """Until the lead has no more steps."""
+        """Obeys the lead's commands until it has no more."""
         while (command := self._group.receive(self._take_rows)) is not None:
             match command:
                 case commands.Run():
@@ -56,16 +56,16 @@ class _Worker:
         self._group.close()
 
     def _take_rows(self, command: Any) -> None:
-        if isinstance(command, commands.Deal):
+        if isinstance(command, commands.Scatter):
             self._held[command.number] = self._preparing.submit(self._prepare, command)
 
-    def _prepare(self, deal: commands.Deal) -> Prepared:
-        rows = list(map(self._cache.unpack, deal.rows))
-        if deal.preparer is None:
+    def _prepare(self, scatter: commands.Scatter) -> Prepared:
+        rows = list(map(self._cache.unpack, scatter.rows))
+        if scatter.preparer is None:
             return Prepared(list(map(tf.constant, rows)))
-        if deal.recipe:
-            self._held[deal.preparer] = Preparer(deal.recipe)
-        prepared: Prepared = self._held[deal.preparer](rows, deal.place, deal.number)
+        if scatter.recipe:
+            self._held[scatter.preparer] = Preparer(scatter.recipe)
+        prepared: Prepared = self._held[scatter.preparer](rows, scatter.place, scatter.number)
         return prepared
 
     def _run(self, run: commands.Run) -> None:
@@ -80,7 +80,7 @@ class _Worker:
         for given, source in zip(run.arguments, executable.program.sources, strict=True):
             if isinstance(given, int):
                 arguments.append(held[given].handle if source is Source.VARIABLE else held[given])
-            elif isinstance(given, commands.Dealt):
+            elif isinstance(given, commands.Scattered):
                 arguments.append((prepared := held[given.number].result()).tensors[given.at])
             else:
                 arguments.append(None if given is None else tf.constant(given))
@@ -110,6 +110,6 @@ class _Worker:
 
 
 def _return_freed_memory() -> None:
-    """Each of glibc's arenas would keep what earlier models took."""
+    """Returns freed memory to the system, or each of glibc's arenas would keep what earlier models took."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

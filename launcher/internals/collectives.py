@@ -11,7 +11,7 @@ from tensorflow.python.eager import context, core
 
 # Collectives cut what they send into pieces of 4 kB, each allocated anew. These take a tenth less time.
 CHUNK_BYTES = 1 << 16
-_enable = pywrap_tfe.TFE_EnableCollectiveOps  # Before any hook, since those are about the script's own.
+_enable = pywrap_tfe.TFE_EnableCollectiveOps  # unhooked, since the hooks are for the script's context
 
 
 class EagerContext:
@@ -35,7 +35,7 @@ class EagerContext:
         return cls(handle, job, index)
 
     def execute(self, kind: str, inputs: Sequence[Any], *attrs: Any) -> Any:
-        """`attrs` has each name and then its value."""
+        """Runs one op and returns its output. `attrs` has each name and then its value."""
         try:
             return pywrap_tfe.TFE_Py_Execute(self._handle, self._device, kind, list(inputs), attrs, 1)[0]
         except core._NotOkStatusException as error:

@@ -30,7 +30,7 @@ def replace_input(op: Any, index: int, tensor: Any) -> None:
 
 
 def locked(graph: Any) -> contextlib.AbstractContextManager[Any]:
-    """No other thread adds an op meanwhile."""
+    """A lock that keeps other threads from adding ops to the graph."""
     lock: contextlib.AbstractContextManager[Any] = graph._lock
     return lock
 
@@ -55,12 +55,12 @@ def forward_graph(graph: Any) -> Any:
 
 
 def is_control_flow(graph: Any) -> bool:
-    """Whether it is the body or condition of a loop, a branch, or the gradient of one."""
+    """Whether a graph is the body or condition of a loop, a branch, or the gradient of one."""
     return bool(getattr(graph, "is_control_flow_graph", False)) or forward_graph(graph) is not None
 
 
 def is_scratch(graph: Any) -> bool:
-    """Whether Keras traces it only to learn a layer's shapes."""
+    """Whether Keras traces this graph only to learn a layer's shapes."""
     return any(table.SCRATCH_GRAPH.attribute in each.name for each in outwards(graph))
 
 

@@ -26,7 +26,7 @@ def replace(owner: Any, name: str, value: object) -> None:
 
 
 def around(owner: object, name: str) -> Callable[[Function], Function]:
-    """Replace `owner.name` with the decorated function, which gets the original as its first argument."""
+    """Replaces `owner.name` with the decorated function, which gets the original as its first argument."""
 
     def install(wrapper: Function) -> Function:
         replace(owner, name, wrapped(getattr(owner, name), wrapper))
@@ -54,7 +54,7 @@ def wrapped(original: Function, wrapper: Function) -> Function:
         return wrapper(original, *args, **kwargs)
 
     vars(call)["autograph_info__"] = None  # Or AutoGraph would rewrite the wrapper as the user's code.
-    with contextlib.suppress(TypeError, ValueError):  # Keras reads its own arguments' names, past no wrapper.
+    with contextlib.suppress(TypeError, ValueError):  # Keras reads signatures without unwrapping.
         vars(call)["__signature__"] = inspect.signature(original)
     return call
 

@@ -18,7 +18,7 @@ class Input(NamedTuple):
     length: int | None  # in batches, if it is known
 
 
-# Given what makes Keras's input, the user's `x` and the steps asked for: the input to use instead, if any.
+# Takes a maker of Keras's input, the user's `x` and the steps asked for. Returns a replacement, or None.
 Substitute = Callable[[Callable[[], Input], Any, int | None], Input | None]
 
 
@@ -35,7 +35,7 @@ class KerasAdapter:
         return str(getattr(function, "__module__", "")).startswith(f"{self.keras.__name__}.src.")
 
     def broadcast_progress(self, broadcast: Callable[[Any], Any]) -> None:
-        """Only tf-keras needs this hook. Keras 3 has `broadcast_first_epoch`."""
+        """Has tf-keras begin at the lead's restored epoch and step. Keras 3 has `broadcast_first_epoch`."""
 
     def substitute_input(self, substitute: Substitute) -> None:
         @table.MAKE_EPOCH_ITERATOR.around
@@ -81,7 +81,7 @@ class KerasAdapter:
         return list(optimizer.variables)
 
     def variables(self, model: Any) -> dict[tuple[str, int], Any]:
-        """By their owner and their place in it. The weights have no owner; metrics and optimisers do."""
+        """The model's variables, by owner and position. Weights have the owner "", unlike all others."""
         owners = {"": model.weights if model.built else []}
         owners["metrics"] = [each for metric in model.metrics for each in metric.variables]
         for name, value in vars(model).items():
@@ -98,7 +98,7 @@ class KerasAdapter:
         return [each for each in model._flatten_layers() if not isinstance(each, self.keras.metrics.Metric)]
 
     def forget_backup(self, model: Any) -> None:
-        """So that `fit` begins at the epoch that it was given."""
+        """Drops the epoch that BackupAndRestore has restored, so that `fit` begins where it was told to."""
         model._initial_epoch = None
 
     def tf_variable(self, variable: Any) -> Any:
@@ -109,7 +109,7 @@ class KerasAdapter:
         model._initial_epoch = broadcast(model._initial_epoch if table.INITIAL_EPOCH.is_expected else None)
 
     def serve_predictions(self, model: Any, data: Any) -> list[Any]:
-        """The items of our iterator that one call of `predict_function` is about."""
+        """The outputs that one call of `predict_function` takes from our iterator."""
         return list(data)
 
 
@@ -130,7 +130,7 @@ def is_validation(arguments: Mapping[str, Any]) -> bool:
 
 
 def is_callback(callback: Any, *kinds: str) -> bool:
-    """Whether it is an instance of one of these classes in `keras.callbacks` or `tf_keras.callbacks`."""
+    """Whether a callback is an instance of one of these classes of Keras 3 or tf-keras."""
     packages = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
     return isinstance(callback, tuple(getattr(each.callbacks, kind) for each in packages for kind in kinds))
 
@@ -141,7 +141,7 @@ def is_progress_bar(callback: Any) -> bool:
 
 
 def choose_direction(callback: Any) -> None:
-    """Left to itself, a callback does this after its first epoch, and then forgets its best value."""
+    """Has a callback choose min or max now. Later, that choice would reset its restored best value."""
     if getattr(callback, "monitor_op", True) is None:
         callback._set_monitor_op()
 

@@ -43,7 +43,7 @@ class PlainView:
             yield
 
     def leave_totals_to_lead(self, model: Any) -> None:
-        """On the other workers. Outside our calls, a metric's variable is the sum over all of them."""
+        """Zeroes a worker's metrics. Outside our calls they are summed, and the lead has the totals."""
         for variable in (each for metric in model.metrics for each in metric.variables):
             wrapper = vars(variable)["_value"]
             is_summed = wrapper.synchronization == tf.VariableSynchronization.ON_READ

@@ -18,9 +18,7 @@ from tensorflow.python.framework import config, function_def_to_graph, op_def_re
 from tensorflow.python.ops import resource_variable_ops, script_ops
 from tensorflow.python.util import _pywrap_util_port
 
-from launcher.internals.graphs import has_jit_compile as is_compiled
-
-__all__ = ["AttrValue", "FunctionDef", "is_compiled"]
+__all__ = ["AttrValue", "FunctionDef"]
 
 _pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -29,7 +27,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, 
 
 @functools.cache
 def op_def(kind: str) -> Any:
-    """None for an op that is not registered."""
+    """The OpDef of this kind of op, or None if it is not registered."""
     return op_def_registry.get(kind)
 
 
@@ -50,18 +48,18 @@ def called_graph(graph: Any, name: str) -> tuple[Any, int, int] | None:
 
 
 def takes_variables(concrete: Any) -> bool:
-    """Whether it gets a variable as an argument, and not by capturing it."""
+    """Whether a concrete function gets a variable as an argument, and not by capturing it."""
     kinds = tf.Variable, resource_variable_ops.VariableSpec
     return any(isinstance(each, kinds) for each in tf.nest.flatten(concrete.structured_input_signature))
 
 
 def output_count(concrete: Any) -> int:
-    """How many outputs it was traced with. A tape may have given its graph more since."""
+    """How many outputs a concrete function was traced with. A tape may have added more to its graph."""
     return len(concrete._inference_function.function_type.flat_outputs)
 
 
 def call_as_traced(concrete: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Runs it past our hooks. `inputs` end with the captures."""
+    """Runs a concrete function without our hooks. `inputs` end with the captures."""
     return list(concrete._inference_function.call_flat(*inputs) or ())
 
 
@@ -71,7 +69,7 @@ def pack_outputs(concrete: Any, outputs: Sequence[Any]) -> Any:
 
 @contextlib.contextmanager
 def errors_as_of(concrete: Any) -> Iterator[None]:
-    """An op's error in a rewritten function gets the stack at which the op was traced."""
+    """Gives an op's error in a rewritten function the stack at which that op was traced."""
     with InterpolateRuntimeError(function := concrete._inference_function):
         try:
             yield
@@ -114,7 +112,7 @@ def register_callback(token: str, function: Callable[..., Any]) -> object:
 
 
 def read_variables(handles: Sequence[Any], dtypes: list[int]) -> list[Any]:
-    """Reads them in one op. Each result shares its variable's buffer, unless that is copy-on-read."""
+    """Reads variables in one op. Each result shares its variable's buffer, unless that is copy-on-read."""
     attrs = ("N", len(handles), "dtypes", dtypes)
     return list(execute.execute(b"_ReadVariablesOp", len(handles), list(handles), attrs, context.context()))
 
@@ -150,7 +148,7 @@ def multiplies_with_eigen() -> bool:
 
 
 def is_eager_by_default() -> bool:
-    """False after `disable_eager_execution`, but still True inside a graph."""
+    """Whether `disable_eager_execution` has not been called. Tracing a graph does not change this."""
     return bool(context.default_execution_mode == context.EAGER_MODE)
 
 

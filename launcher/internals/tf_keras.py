@@ -70,7 +70,7 @@ class TfKerasAdapter(KerasAdapter):
         return [*found, *([rate] if isinstance(rate, tf.Variable) else [])]
 
     def broadcast_first_epoch(self, model: Any, broadcast: Callable[[Any], Any]) -> None:
-        """tf-keras asks for it after `on_train_begin`, where `broadcast_progress` has its hook."""
+        """Does nothing: tf-keras reads its first epoch later, where `broadcast_progress` has its hook."""
 
     def serve_predictions(self, model: Any, data: Any) -> list[Any]:
         return [next(data) for _ in range(self.steps_per_execution(model))]

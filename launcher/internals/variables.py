@@ -6,7 +6,7 @@ from launcher.internals import table
 
 
 def handle_of(variable: Any) -> Any:
-    """Unlike `variable.handle`, which placement patches, this does not count as a use of the variable."""
+    """The variable's handle. Placement patches `variable.handle` to count as a use, and this does not."""
     return variable._handle
 
 
@@ -20,13 +20,13 @@ def inside_keras(variable: Any) -> Any:
 
 
 def is_movable(variable: Any) -> bool:
-    """Whether it is eager, and of no subclass that may keep its handle elsewhere too."""
+    """Whether a variable is eager, and of no subclass that may keep its handle elsewhere too."""
     plain = table.MAKE_VARIABLE.owner, table.MAKE_LIFTED_VARIABLE.owner
     return not variable._in_graph_mode and type(variable) in plain
 
 
 def move_here(variable: Any) -> None:
-    """Gives it a new handle on the current device, with its present value."""
+    """Gives a variable a new handle on the current device, with its present value."""
     import tensorflow as tf
     from tensorflow.python.ops.resource_variable_ops import _variable_handle_from_shape_and_dtype
 

@@ -16,7 +16,7 @@ def refuse(monkeypatch, owner, name, code):
 
 
 def save(path, text):
-    files.write_whole(str(path), lambda to: files.Path(to).write_text(text))
+    files.write_atomically(str(path), lambda to: files.Path(to).write_text(text))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def _on_import(install: Callable[["KerasAdapter"], None]) -> None:
             install((keras3.KerasAdapter if name == "keras" else tf_keras.TfKerasAdapter)(sys.modules[name]))
 
     for name in ("keras", "tf_keras"):
-        # Either of Keras and TensorFlow may import the other, and both must be whole.
+        # Either of Keras and TensorFlow may import the other, and both must have finished.
         with_tensorflow = functools.partial(if_on_tensorflow, name)
         imports.after(name, functools.partial(imports.after, "tensorflow", with_tensorflow))
 

@@ -31,6 +31,11 @@ def fixed_rows(batch: Any) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
+def are_arrays(data: Any) -> bool:
+    """Whether Keras's `x` is arrays or tensors, and not a dataset or a generator."""
+    return all(hasattr(each, "shape") for each in tf.nest.flatten(data))
+
+
 def joined(parts: list[Any]) -> Any:
     """Concatenates batches or outputs that have one structure."""
 
@@ -46,13 +51,13 @@ def joined(parts: list[Any]) -> Any:
 
 def fingerprint(values: Any) -> int:
     """A 32-bit checksum of the shapes and the contents."""
-    mark = 0
+    checksum = 0
     for tensor in tensors(values):
         shape = tensor.shape.as_list()
         if tensor.dtype == tf.string or math.prod(shape) >= _WORTH_AN_OP:
             tensor = tf.raw_ops.Fingerprint(data=tensor if shape else tensor[None], method=_method())
-        mark = zlib.crc32(str(shape).encode() + tensor.numpy().tobytes(), mark)
-    return mark
+        checksum = zlib.crc32(str(shape).encode() + tensor.numpy().tobytes(), checksum)
+    return checksum
 
 
 def tensors(values: Any) -> list[Any]:

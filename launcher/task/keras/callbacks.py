@@ -16,13 +16,9 @@ class Callbacks:
     def __init__(self, group: Group, adapter: KerasAdapter, given: Any) -> None:
         self._group = group
         is_list = isinstance(given, adapter.keras.callbacks.CallbackList)
-        every = (
-            given.callbacks
-            if is_list
-            else given
-            if isinstance(given, list | tuple)
-            else [given] * (given is not None)
-        )
+        every = given.callbacks if is_list else given
+        if not isinstance(every, list | tuple):
+            every = [] if given is None else [given]
         of_lead = group.broadcast({_kind(each) for each in every} - {None})
         self.kept = [each for each in every if group.is_lead or _kind(each) not in of_lead]
         self._logs = sorted(kind[1] for kind in of_lead if kind and kind[0] == "CSVLogger")
@@ -35,7 +31,7 @@ class Callbacks:
         for name in self._logs:
             content = self._group.broadcast(_read(name) if self._group.is_lead else None)
             if ("CSVLogger", name) in self._dropped and content is not None and _read(name) != content:
-                files.write_whole(name, lambda path, content=content: Path(path).write_bytes(content))  # type: ignore[misc]
+                files.write_atomically(name, lambda path, content=content: Path(path).write_bytes(content))  # type: ignore[misc]
 
 
 def _kind(callback: Any) -> tuple[str, str] | None:

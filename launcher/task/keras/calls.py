@@ -26,7 +26,7 @@ _PURPOSES = {"train": Purpose.TRAIN, "test": Purpose.EVALUATE}
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.calls: list[SharedCall | SharedPredict | None] = []  # None: this worker's own
+        self.calls: list[SharedCall | SharedPredict | None] = []  # None for a call that is not shared
 
     @property
     def top(self) -> Any:
@@ -62,18 +62,17 @@ class Calls:
     def _call(self, mode: str, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         membership, outer = self._membership, self._stack.top
         is_validation = isinstance(outer, SharedCall) and keras3.is_validation(kwargs)
-        if not (
-            is_validation or (self._may_share(model, mode) and self._all_call(model, mode, original.__name__))
-        ):
+        method = original.__name__
+        if not (is_validation or (self._may_share(model, mode) and self._all_call(model, mode, method))):
             return self._alone(original, model, *args, **kwargs)
         call = SharedCall(membership, self._adapter, model, mode, outer)
         try:
             with self._inside(call, model), call.stopping.interrupted_together():
-                if is_validation or original.__name__.endswith("_on_batch"):
+                if is_validation or method.endswith("_on_batch"):
                     return original(model, *args, **kwargs)
                 return self._with_callbacks(call, original, model, *args, **kwargs)
         except BaseException:
-            membership.is_in_step = (outer or call).stopping.has_interrupted_all
+            membership.is_in_sync = (outer or call).stopping.has_interrupted_all
             raise
         finally:
             if not (outer or call.group.is_lead or self._adapter.is_legacy) and membership.strategy:
@@ -88,7 +87,7 @@ class Calls:
                 )
             return False
         if mode == "train":
-            membership.notices.say("shared")
+            membership.notices.training("shared")
         return True
 
     def _with_callbacks(self, call: SharedCall, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +128,7 @@ class Calls:
             return False  # tf-keras works under a strategy.
         if not (strategy is membership.strategy or membership.is_data_parallel):
             if mode == "train":
-                membership.notices.say("alone")
+                membership.notices.training("alone")
             return False
         if obstacle := self._adapter.obstacle(model):
             if strategy is membership.strategy and not has_one_replica(model):
@@ -192,7 +191,7 @@ class Calls:
 
 
 class _Function:
-    """Stands in for one of Keras's step functions. A call that is not shared still goes to that."""
+    """Stands in for one of Keras's step functions, which still gets the calls that are not shared."""
 
     def __init__(self, own: Function, traced: TracedStep, stack: _Stack) -> None:
         self.traced, self._own, self._stack = traced, own, stack

@@ -44,32 +44,29 @@ class Feed:
 
     def take(self, stop_flags: int = 0) -> tuple[Part | None, Any]:
         """The next batch, or None at the end of the data; and all workers' gathered `stop_flags`."""
-        note = [_ENDED, 0, 0]
+        summary = [_ENDED, 0, 0]
         if (batch := next(self._read, None)) is not None:
             rows = batches.fixed_rows(batch)
             shapes = [each.shape[1:] for each in tf.nest.flatten(batch) if isinstance(each, tf.Tensor)]
-            note = [
-                _UNEVEN if rows is None else rows,
-                zlib.crc32(repr(shapes).encode()),
-                batches.fingerprint(batch),
-            ]
-        notes = self._group.all_gather_ints([*note, stop_flags])
-        return self._deal(batch, notes[:, :-1]), notes[:, -1]
+            shapes_checksum = zlib.crc32(repr(shapes).encode())
+            summary = [_UNEVEN if rows is None else rows, shapes_checksum, batches.fingerprint(batch)]
+        summaries = self._group.all_gather_ints([*summary, stop_flags])
+        return self._part(batch, summaries[:, :-1]), summaries[:, -1]
 
-    def _deal(self, batch: Any, notes: Any) -> Part | None:
-        are_alike = (notes == notes[0]).all() and not self._is_distributed
+    def _part(self, batch: Any, summaries: Any) -> Part | None:
+        are_alike = (summaries == summaries[0]).all() and not self._is_distributed
         if self._has_own_rows and not are_alike:
-            return self._own_rows(batch, notes)
-        if notes[0, 0] == _ENDED:
+            return self._own_rows(batch, summaries)
+        if summaries[0, 0] == _ENDED:
             return None
         if not are_alike:
             self._warn(_LEAD_SENDS)
             batch = self._group.broadcast(batch)
         return Part(batch)
 
-    def _own_rows(self, batch: Any, notes: Any) -> Part | None:
-        counts = notes[:, 0]
-        if (counts == _UNEVEN).any() or len(set(notes[counts > 0, 1])) > 1:
+    def _own_rows(self, batch: Any, summaries: Any) -> Part | None:
+        counts = summaries[:, 0]
+        if (counts == _UNEVEN).any() or len(set(summaries[counts > 0, 1])) > 1:
             raise ValueError(
                 "the workers bring their own rows, and these don't make one batch: their tensors differ in "
                 "shape. Pad them to one shape, or take `.shard()` out, so that launch deals the rows"

@@ -28,9 +28,8 @@ def variables(adapter: KerasAdapter, model: Any, graphs: Sequence[Any]) -> dict[
     }
     owned = set(map(id, found.values()))
     others = {id(each): each for graph in graphs[:1] for each in captured_variables(graph).values()}
-    return found | {
-        f"other {at}": others[key] for at, key in enumerate(key for key in others if key not in owned)
-    }
+    unowned = (each for key, each in others.items() if key not in owned)
+    return found | {f"other {at}": each for at, each in enumerate(unowned)}
 
 
 def restore_variables(own: dict[str, Any], snapshot: Snapshot) -> None:
@@ -68,11 +67,7 @@ class CallbackStates:
 
     @property
     def bests(self) -> list[Any]:
-        return [
-            each.best
-            for each in self._callbacks
-            if is_callback(each, "ModelCheckpoint") and each.save_best_only
-        ]
+        return [each.best for each in self._callbacks if _saves_best(each)]
 
     def attributes(self) -> list[dict[str, bytes]]:
         return [
@@ -89,7 +84,7 @@ class CallbackStates:
         """The files of the best models so far, which could be lost with a host or with its folder."""
         return _read({at: path for at, each in enumerate(self._callbacks) if (path := _best_path(each))})
 
-    def is_checkpoints(self, path: str) -> bool:
+    def is_checkpoint(self, path: str) -> bool:
         paths = (os.fspath(each.filepath) for each in self._callbacks if is_callback(each, "ModelCheckpoint"))
         return any(path.startswith(each.partition("{")[0]) for each in paths)
 
@@ -103,18 +98,15 @@ class CallbackStates:
                 _restore_log(callback, snapshot.files[at])
             elif at in snapshot.files and (path := _best_path(callback)) and not os.path.exists(path):
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
-                files.write_whole(path, lambda to, at=at: Path(to).write_bytes(snapshot.files[at]))  # type: ignore[misc]
+                files.write_atomically(path, lambda to, at=at: Path(to).write_bytes(snapshot.files[at]))  # type: ignore[misc]
 
 
 def discard_backups(callbacks: Sequence[Any]) -> None:
-    """Deletes BackupAndRestore's files. It would restore what may be another call's, and then delete it."""
+    """Deletes BackupAndRestore's files, or it would restore a backup that may be another call's."""
     for each in callbacks:
-        if (
-            is_callback(each, "BackupAndRestore")
-            and each.delete_checkpoint
-            and tf.io.gfile.exists(os.fspath(each.backup_dir))
-        ):
-            tf.io.gfile.rmtree(os.fspath(each.backup_dir))
+        is_temporary = is_callback(each, "BackupAndRestore") and each.delete_checkpoint
+        if is_temporary and tf.io.gfile.exists(folder := os.fspath(each.backup_dir)):
+            tf.io.gfile.rmtree(folder)
 
 
 def _plain(callback: Any) -> dict[str, bytes]:
@@ -137,9 +129,12 @@ def _assign(callback: Any, name: str, value: Any) -> None:
         vars(callback)[name] = value
 
 
+def _saves_best(callback: Any) -> bool:
+    return is_callback(callback, "ModelCheckpoint") and bool(callback.save_best_only)
+
+
 def _best_path(callback: Any) -> str | None:
-    is_best = is_callback(callback, "ModelCheckpoint") and callback.save_best_only
-    return os.fspath(callback.filepath) if is_best and "{" not in os.fspath(callback.filepath) else None
+    return path if _saves_best(callback) and "{" not in (path := os.fspath(callback.filepath)) else None
 
 
 def _read(paths: dict[int, Any]) -> dict[int, bytes]:

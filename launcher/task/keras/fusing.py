@@ -4,7 +4,6 @@ Keras 3 writes an update as a dozen ops, each a pass over memory. Every worker d
 its rows, so it would be a third of an MLP's step. The result is the same within rounding.
 """
 
-import functools
 import inspect
 import threading
 import weakref
@@ -48,13 +47,13 @@ def is_allowed(model: Any) -> bool:
 
 def install(adapter: KerasAdapter) -> None:
     """Fuses the updates that this thread traces. Call it inside `hooks.temporary()`."""
-    if adapter.is_legacy:
+    if adapter.is_legacy or not tf.test.is_built_with_xla():
         return
     thread = threading.get_ident()
 
     def update_step(original: Function, optimizer: Any, gradient: Any, variable: Any, rate: Any) -> Any:
         is_large = isinstance(gradient, tf.Tensor) and variable.shape.num_elements() >= _LEAST_ELEMENTS
-        if not (is_large and threading.get_ident() == thread and tf.inside_function() and _has_xla()):
+        if not (is_large and threading.get_ident() == thread and tf.inside_function()):
             return original(optimizer, gradient, variable, rate)
 
         def update(gradient: Any, rate: Any) -> None:
@@ -65,8 +64,3 @@ def install(adapter: KerasAdapter) -> None:
     for owner in hooks.overriders(adapter.optimizers, "update_step"):
         if adapter.is_own(owner.update_step):  # type: ignore[attr-defined]
             hooks.around(owner, "update_step")(update_step)
-
-
-@functools.cache
-def _has_xla() -> bool:
-    return bool(tf.test.is_built_with_xla())

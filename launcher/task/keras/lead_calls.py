@@ -73,7 +73,7 @@ def install(adapter: KerasAdapter) -> None:
         arguments = inspect.signature(original).bind(model, *args, **kwargs).arguments
         try:
             _state.fit = ResumableFit(active, active.snapshots, adapter, model, arguments)
-        except Exception as error:  # It looks into any objects of the user's, and Keras may know them better.
+        except Exception as error:  # It inspects any objects of the user's, which Keras may still accept.
             active.notices.warn(
                 f"this fit gets no snapshots, since its arguments cannot be compared: {error!r}"
             )
@@ -86,15 +86,15 @@ def install(adapter: KerasAdapter) -> None:
         finally:
             _state.fit, files.on_write = None, lambda _: None
 
-    def hear(event: str, original: Function, *args: Any, **kwargs: Any) -> None:
+    def on_event(event: str, original: Function, *args: Any, **kwargs: Any) -> None:
         if _state.fit and _state.depth <= 1 + event.startswith("test"):
-            _state.fit.hear(event, original, *args, **kwargs)
+            _state.fit.on_event(event, original, *args, **kwargs)
         else:
             original(*args, **kwargs)
 
     def substitute(make: Callable[[], Input], x: Any, steps: int | None) -> Input | None:
-        if _state.fit and _are_arrays(x):
-            # From Python's generator, which has the run's seed, without moving it on.
+        if _state.fit and batches.are_arrays(x):
+            # The seed derives from `random`, which has the run's seed, without advancing it.
             with shuffled_by(zlib.crc32(repr(random.getstate()).encode()) + next(shuffles), _state.fit.kept):
                 return make()
         if not (_state.may_move_input and isinstance(x, tf.data.Dataset)):
@@ -117,7 +117,7 @@ def install(adapter: KerasAdapter) -> None:
         _state.steps_left = ((getattr(callbacks, "params", None) or {}).get("steps") or float("inf")) - batch
 
     for event in _EVENTS:
-        hooks.around(keras.callbacks.CallbackList, f"on_{event}")(functools.partial(hear, event))
+        hooks.around(keras.callbacks.CallbackList, f"on_{event}")(functools.partial(on_event, event))
     for mode, method in MODES.items():
         hooks.around(keras.Model, method)(call)
         hooks.around(keras.Model, f"{mode}_on_batch")(call)
@@ -179,14 +179,10 @@ class _Function:
 
 
 def _may_read_ahead(adapter: KerasAdapter, x: Any) -> bool:
-    """A generator's next batch may depend on this step's callbacks, or even wait for them."""
+    """Whether to read `x` ahead. A generator may depend on this step's callbacks, or wait for them."""
     if isinstance(x, tf.data.Dataset):
         return datasets.is_self_contained(x)
-    return isinstance(x, adapter.keras.utils.Sequence) or _are_arrays(x)
-
-
-def _are_arrays(x: Any) -> bool:
-    return all(hasattr(each, "shape") for each in tf.nest.flatten(x))
+    return isinstance(x, adapter.keras.utils.Sequence) or batches.are_arrays(x)
 
 
 def _obstacle(adapter: KerasAdapter, model: Any) -> str | None:

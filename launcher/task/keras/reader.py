@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from launcher.data_parallel.lead import Deal, Lead
+from launcher.data_parallel.lead import Lead, Scatter
 from launcher.data_parallel.pipeline import Pipeline
 from launcher.task.keras import batches
 from launcher.task.keras.traced import TracedStep
@@ -30,7 +30,7 @@ class _MovedIterator:
         self.pipeline, self.raw = pipeline, iter(pipeline.raw)
         self.element_spec = pipeline.original.element_spec
         self.traced_rows: set[int] = set()
-        self.is_dealt = True  # until a step proves to need whole batches
+        self.scatters = True  # until a step proves to need whole batches
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -41,7 +41,7 @@ class _MovedIterator:
 
 class _Read(NamedTuple):
     batch: Any = None  # None at the end
-    deal: Deal | None = None
+    scatter: Scatter | None = None
     error: Exception | None = None
 
 
@@ -60,45 +60,43 @@ class Reader:
     def step(self, reads_ahead: bool) -> tuple[Any, int] | None:
         """The step's result and its rows, or None at the end of the data."""
         lead, moved = self._lead, self._moved
-        (batch, deal, error), self._ahead = self._ahead or self._read(is_sent_ahead=False), None
+        (batch, scatter, error), self._ahead = self._ahead or self._read(is_sent_ahead=False), None
         lead.flush()
         if error:
             raise error
         if batch is None:
             return None
         reads_ahead &= self._spec is not None
-        if reads_ahead and (lead.spans_hosts or (moved and moved.is_dealt)):
+        if reads_ahead and (lead.spans_hosts or (moved and moved.scatters)):
             self._ahead = self._read(is_sent_ahead=True)
         if moved:
-            with pace.waiting_for_input():
-                own = (
-                    moved.pipeline.element(deal.prepared.result().tensors) if deal and deal.prepared else None
-                )
-            if deal and lead.takes(
-                concrete := self._traced.concrete(own, self._spec, deal.total), deal.total
-            ):
+            if scatter and scatter.prepared:
+                with pace.waiting_for_input():
+                    own = moved.pipeline.element(scatter.prepared.result().tensors)
+                concrete = self._traced.concrete(own, self._spec, scatter.total)
 
                 def whole() -> list[Any]:
                     return [*batches.tensors(moved.pipeline.whole(batch)), *concrete.captured_inputs]
 
-                inputs = [*batches.tensors(own), *concrete.captured_inputs]
-                return lead.run(concrete, inputs, deal, whole), deal.total
-            moved.is_dealt &= not deal
+                if lead.takes_prepared_rows(concrete, scatter.total):
+                    inputs = [*batches.tensors(own), *concrete.captured_inputs]
+                    return lead.run(concrete, inputs, scatter, whole), scatter.total
+                moved.scatters = False
             with pace.waiting_for_input():
-                batch, deal = moved.pipeline.whole(batch), None
+                batch, scatter = moved.pipeline.whole(batch), None
         concrete = self._traced.concrete(batch, self._spec)
         inputs = [*batches.tensors(batch), *concrete.captured_inputs]
 
         def read_ahead() -> None:
-            """While the other workers compute, so that only the lead spends the time."""
+            """Reads the next batch while the other workers compute, so that they do not wait for it."""
             if reads_ahead and not self._ahead:
                 self._ahead = self._read(is_sent_ahead=False)
 
-        result = lead.run(concrete, inputs, deal, meanwhile=read_ahead)
+        result = lead.run(concrete, inputs, scatter, meanwhile=read_ahead)
         return result, batches.fixed_rows(batch) or 1
 
     def skip(self) -> bool:
-        """Read a batch, and trace its step without running it. False at the end of the data."""
+        """Reads a batch, and traces its step without running it. False at the end of the data."""
         if (batch := next(self._iterator, None)) is None:
             return False
         batch, moved = batches.as_tensors(batch), self._moved
@@ -114,10 +112,9 @@ class Reader:
             batch = batches.as_tensors(next(self._iterator))
         except StopIteration:
             return _Read()
-        except Exception as error:  # It is raised in its turn.
+        except Exception as error:  # It is raised when its batch's step comes.
             return _Read(error=error)
-        if self._moved:
-            return _Read(
-                batch, self._lead.deal(batch, self._moved.pipeline.preparer) if self._moved.is_dealt else None
-            )
-        return _Read(batch, self._lead.deal(batches.tensors(batch)) if is_sent_ahead else None)
+        if moved := self._moved:
+            scatter = self._lead.scatter(batch, moved.pipeline.preparer) if moved.scatters else None
+            return _Read(batch, scatter)
+        return _Read(batch, self._lead.scatter(batches.tensors(batch)) if is_sent_ahead else None)

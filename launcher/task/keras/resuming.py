@@ -1,7 +1,7 @@
 """Snapshots of a `fit` on the lead, and going on from one after the script has started again.
 
-Keras's loop then runs from its first epoch with no step computed and no callback called, which brings any
-input to its place. At the snapshot's step, the state is put back.
+Keras's loop then runs from its first epoch with no step computed and no callback called, which advances any
+kind of input to the right batch. At the snapshot's step, the state is restored.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from launcher.internals import datasets
 from launcher.internals import tensorflow as internals
 from launcher.internals.hooks import Function
 from launcher.internals.keras3 import KerasAdapter
-from launcher.task.keras import fit_state, identity, timing
+from launcher.task.keras import batches, fit_state, identity, timing
 from launcher.task.keras.traced import TracedStep
 from launcher.task.workers.leading import Leading
 from launcher.task.workers.snapshot_store import SnapshotStore
@@ -44,10 +44,10 @@ class ResumableFit:
         self.model, self._leading, self._store, self._adapter = model, leading, store, adapter
         self.traced: dict[str, TracedStep] = {}  # by mode
         self.saved: set[str] = set()  # the paths of models
-        self.kept: list[Any] = []  # what its input needs to stay alive
+        self.kept: list[Any] = []  # objects that its input needs to stay alive
         self._number, store.calls = store.calls + 1, store.calls + 1
         self._arguments, self._identity = arguments, identity.of(adapter, model, arguments)
-        self._goal = self._own_snapshot()  # until it has been reached
+        self._target = self._own_snapshot()  # the snapshot to resume from, until its step is reached
         self._listeners: Any = None
         self._epoch, self._step, self._steps = 0, 0, {"train": 0, "test": 0}
         self._lengths: dict[str, int] = {}  # in steps, of a whole pass over the data
@@ -58,24 +58,25 @@ class ResumableFit:
 
     @property
     def is_skipping(self) -> bool:
-        return self._goal is not None
+        return self._target is not None
 
     def may_leave_unread(self, mode: str) -> bool | None:
         """Whether a skipped step need not read its batch. None if such a pass over the data is at its end."""
-        assert self._goal
-        is_over = mode == "test" or self._epoch < self._goal.epoch or self._goal.step is None
+        assert self._target
+        is_over = mode == "test" or self._epoch < self._target.epoch or self._target.step is None
         if not (is_over and mode in self._lengths and self._starts_afresh[mode]):
             return False
         return True if self._steps[mode] < self._lengths[mode] else None
 
     def skipped(self, mode: str) -> Any:
         """Counts a step that was skipped, and returns the logs that Keras is to get for it."""
-        assert self._goal
+        target = self._target
+        assert target
         self._steps[mode] += 1
-        is_goal = mode == "train" and (self._epoch, self._step + 1) == (self._goal.epoch, self._goal.step)
-        return snapshots.decode_plain(self._goal.logs) if is_goal else {}
+        is_target = mode == "train" and (self._epoch, self._step + 1) == (target.epoch, target.step)
+        return snapshots.decode_plain(target.logs) if is_target else {}
 
-    def hear(self, event: str, original: Function, listeners: Any, *args: Any, **kwargs: Any) -> None:
+    def on_event(self, event: str, original: Function, listeners: Any, *args: Any, **kwargs: Any) -> None:
         """Takes an event of Keras's CallbackList, and passes it on unless its step is being skipped."""
         self._listeners = self._listeners or listeners
         if listeners is not self._listeners:
@@ -85,30 +86,30 @@ class ResumableFit:
         if event == "train_begin":
             return self._begin(call)
         if event == "train_end":
-            if self._goal:
+            if self._target:
                 raise RuntimeError("this fit's data ends before the place of its snapshot. Start a new run")
             return original(listeners, logs=(args[0] if args else logs) or self._logs)  # type: ignore[no-any-return]
         if event == "epoch_begin":
             self._epoch, self._step, self._steps["train"] = args[0], 0, 0
         elif event in ("test_begin", "test_end"):
             self._end_pass("test")
-        goal = self._goal
-        if not goal or (event == "epoch_begin" and self._epoch == goal.epoch and goal.step):
+        target = self._target
+        if not target or (event == "epoch_begin" and self._epoch == target.epoch and target.step):
             call()
         if event == "train_batch_end":
             self._step += 1
-            self._at(self._step, logs)
+            self._after_step(self._step, logs)
         elif event == "epoch_end":
             self._end_pass("train")
             self._before_validation = None
-            self._at(None, logs)
+            self._after_step(None, logs)
         elif event == "test_batch_end" and self._is_asked and self._before_validation:
             self._save(self._step, self._before_validation)
             self._obey_signal()
 
     def before_validation(self) -> None:
         """Holds the variables' values, since validation resets the metrics. This copies no weight."""
-        if not self._goal:
+        if not self._target:
             self._before_validation = self._values()
 
     @contextlib.contextmanager
@@ -122,7 +123,7 @@ class ResumableFit:
                 own(number, frame)
                 return
             self._signal = number
-            if was_asked or self._goal:
+            if was_asked or self._target:
                 self._obey_signal()
 
         replaced = {number: own for number, own in before.items() if own not in (signal.SIG_IGN, None)}
@@ -153,9 +154,8 @@ class ResumableFit:
             return None
         try:
             found = snapshots.decode(data)
-            if changed := [
-                name for name, own in self._identity.items() if found.identity.get(name, own) != own
-            ]:
+            changed = [name for name, own in self._identity.items() if found.identity.get(name, own) != own]
+            if changed:
                 raise ValueError(f"there is a change in {' and '.join(changed)}")
             if found.epoch >= self._arguments.get("epochs", 1):
                 raise ValueError("it is past the last epoch")
@@ -183,45 +183,37 @@ class ResumableFit:
         self._steps[mode] = 0
 
     def _begin(self, call: Function) -> None:
-        if self._goal:
+        if self._target:
             fit_state.discard_backups(self._listeners.callbacks)
         call()
-        if self._goal:
+        if self._target:
             self._adapter.forget_backup(self.model)
         self._callbacks = fit_state.CallbackStates(self._listeners.callbacks)
         self._bests = self._callbacks.bests
 
-    def _at(self, step: int | None, logs: Any) -> None:
+    def _after_step(self, step: int | None, logs: Any) -> None:
         """Restores or saves a snapshot, if one is due at the end of this step or, with None, of the epoch."""
-        if goal := self._goal:
+        if target := self._target:
             self._skipped += step is not None
-            if (self._epoch, step) == (goal.epoch, goal.step):
-                self._restore(goal)
+            if (self._epoch, step) == (target.epoch, target.step):
+                self._restore(target)
             return
         self._logs, is_kept = logs, self._number <= _ENDS_ALWAYS_KEPT
         # A model that is saved as the best must be known as such, or a worse one could replace it.
         bests, self._bests = self._bests, self._callbacks.bests
-        is_first = is_kept and not self._has_saved
-        if (
-            self._is_asked
-            or is_first
-            or bests != self._bests
-            or self._store.is_due
-            or (is_kept and self._is_last(step))
-        ):
+        is_first_or_last = is_kept and (not self._has_saved or self._is_last(step))
+        if self._is_asked or is_first_or_last or bests != self._bests or self._store.is_due:
             self._save(step, self._values())
         if self._is_asked:
             self._obey_signal()
 
     def _is_last(self, step: int | None) -> bool:
-        return step is None and (
-            self.model.stop_training or self._epoch + 1 >= self._arguments.get("epochs", 1)
-        )
+        is_last_epoch = self._epoch + 1 >= self._arguments.get("epochs", 1)
+        return step is None and (self.model.stop_training or is_last_epoch)
 
     def _variables(self) -> dict[str, Any]:
-        return fit_state.variables(
-            self._adapter, self.model, self.traced["train"].graphs if "train" in self.traced else []
-        )
+        graphs = self.traced["train"].graphs if "train" in self.traced else []
+        return fit_state.variables(self._adapter, self.model, graphs)
 
     def _values(self) -> dict[str, Any]:
         """The variables' values. They share the buffers, which the next step copies before it writes."""
@@ -237,7 +229,7 @@ class ResumableFit:
 
     def _save(self, step: int | None, values: dict[str, Any]) -> None:
         began, callbacks = time.monotonic(), self._callbacks
-        saved = [path for path in self.saved if os.path.exists(path) and not callbacks.is_checkpoints(path)]
+        saved = [path for path in self.saved if os.path.exists(path) and not callbacks.is_checkpoint(path)]
         snapshot = Snapshot(
             format=snapshots.FORMAT,
             identity=self._identity,
@@ -274,10 +266,10 @@ class ResumableFit:
             return not any(
                 "PyFunc" in kind for each in datasets.stages(given) for kind in datasets.op_kinds(each)
             )
-        return all(hasattr(each, "shape") for each in tf.nest.flatten(given))
+        return batches.are_arrays(given)
 
     def _restore(self, snapshot: Snapshot) -> None:
-        self._goal, self._logs, self._has_saved = None, snapshots.decode_plain(snapshot.logs), True
+        self._target, self._logs, self._has_saved = None, snapshots.decode_plain(snapshot.logs), True
         fit_state.restore_variables(self._variables(), snapshot)
         self._callbacks.restore(snapshot)
         self._bests, self.model.stop_training = self._callbacks.bests, snapshot.stops
@@ -287,14 +279,10 @@ class ResumableFit:
             step.counters |= {
                 count: tf.constant(each.value()) for count, each in snapshot.draws.get(name, {}).items()
             }
-        place = (
-            f"epoch {self._epoch + 1}"
-            if snapshot.step is None
-            else f"step {snapshot.step} of epoch {self._epoch + 1}"
-        )
-        what = (
-            "had finished, and is not trained again"
-            if self._is_last(snapshot.step)
-            else f"goes on after {place}"
-        )
+        if self._is_last(snapshot.step):
+            what = "had finished, and is not trained again"
+        elif snapshot.step is None:
+            what = f"goes on after epoch {self._epoch + 1}"
+        else:
+            what = f"goes on after step {snapshot.step} of epoch {self._epoch + 1}"
         self._leading.notices.resumed(f"fit number {self._number} {what}", timing.step_name(), self._skipped)

@@ -45,19 +45,20 @@ def install(
                 return original(*args, **kwargs)  # workers/checkpoints.py sees to its variables.
             shared.write_together(path, write)
         else:
+            writer = functools.partial(files.write_atomically, write=write) if is_movable else write
             with view(model):
-                shared.write_once(path, lambda: files.write_whole(path, write) if is_movable else write(path))
+                shared.write_once(path, lambda: writer(path))
         return results[-1]
 
     if not adapter.is_legacy:
-        _mend_file_utils()
+        _patch_file_utils()
     for saver in adapter.savers:
         saver.around(functools.partial(save, False))
     for owner, name in ((adapter.keras.Model, "export"), (tf.saved_model, "save")):
         hooks.around(owner, name)(functools.partial(save, True))
 
 
-def _mend_file_utils() -> None:
+def _patch_file_utils() -> None:
     @table.KERAS_MAKEDIRS.around
     def makedirs(original: Function, path: Any) -> None:
         """Tolerates a folder that another worker has made since Keras looked for it."""

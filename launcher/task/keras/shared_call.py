@@ -38,7 +38,7 @@ class _Call:
         return self._repeat(lambda: concrete(feed.whole(mirrored.group, part).batch))
 
     def _repeat(self, compute: Callable[[], Any]) -> Any:
-        """For a step that is not shared: each worker computes all of it, and takes the lead's result."""
+        """Runs a step that is not shared: each worker computes all of it, and takes the lead's result."""
         result = self._membership.mirrored.group.broadcast(compute())
         self.weights.broadcast()
         return result

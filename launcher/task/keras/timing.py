@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from launcher.internals.hooks import Function, around
-from launcher.internals.keras3 import KerasAdapter, is_validation
+from launcher.internals.keras3 import MODES, KerasAdapter, is_validation
 from launcher.records.events import Fitting
 from launcher.task.tracing import graphs, lines
 from launcher.task.tracing.pace import local
@@ -19,7 +19,6 @@ from launcher.task.tracing.steps import Timed
 from launcher.task.workers.membership import Membership
 
 _NAMES = {"train": "train", "test": "validate", "predict": "predict"}
-_CALLS = {"fit": "train", "evaluate": "test", "predict": "predict"}
 # Reading a tensor waits for the device, so it is not done at every step.
 _COUNT_EVERY_S, _RECORD_EVERY_S = 0.25, 2
 _MOST_LAYERS = 10_000
@@ -137,7 +136,7 @@ def install(adapter: KerasAdapter, recorder: Recorder, membership: Membership) -
             call.step.name, call.step.calls, int(call.epoch or 0), epochs, _iterations(call.model)
         )
 
-    def tell_start(call: _Call) -> None:
+    def report_start(call: _Call) -> None:
         if (fitting := call.fitting) and not membership.repeats_lead:
             if fitting.iterations is not None and _iterations(call.model) != fitting.iterations + 1:
                 fitting.iterations = None
@@ -150,7 +149,7 @@ def install(adapter: KerasAdapter, recorder: Recorder, membership: Membership) -
             if call.mode == "train":
                 if not call.has_trained:
                     call.has_trained = True
-                    safely(tell_start, call)
+                    safely(report_start, call)
                 call.unread.append((call.step.calls, dict(logs or {})))
                 if time.monotonic() - call.recorded > _RECORD_EVERY_S:
                     safely(record, call, logs, "")
@@ -194,7 +193,7 @@ def install(adapter: KerasAdapter, recorder: Recorder, membership: Membership) -
         if len(graphs.layer_lines) < _MOST_LAYERS:
             graphs.layer_lines[getattr(layer, "name", "")] = lines.here()
 
-    for name, mode in _CALLS.items():
+    for mode, name in MODES.items():
         around(keras.Model, name)(functools.partial(whole_call, mode))
         around(keras.Model, f"{mode}_on_batch")(functools.partial(one_batch, mode))
         around(callbacks, f"on_{mode}_batch_begin")(batch_begins)

@@ -30,7 +30,7 @@ class SharedFiles:
     def __init__(self, barrier: Barrier | None) -> None:
         """With no `barrier`, this is the only process that runs the script."""
         self._barrier, self._rank = barrier, barrier.role.rank if barrier else 0
-        self.on_write: Callable[[str], None] = lambda _: None  # of the only process
+        self.on_write: Callable[[str], None] = lambda _: None  # called only if there is no barrier
         self._passed = 0
         self._writes: collections.Counter[str] = collections.Counter()
         self._thread = _Thread()
@@ -59,18 +59,18 @@ class SharedFiles:
                 try:
                     with self._writing():
                         write()
-                    outcome = f"{host} {_mark(place)}"
+                    outcome = f"{host} {_stamp(place)}"
                 finally:
                     store.offer(f"written {key}", outcome)
                 return
-            writer, _, mark = (store.wait(f"written {key}") or "").partition(" ")
-            if writer != _FAILED and (writer == host or mark == _mark(place)):
+            writer, _, stamp = (store.wait(f"written {key}") or "").partition(" ")
+            if writer != _FAILED and (writer == host or stamp == _stamp(place)):
                 return
         with self._writing():
             write()  # To fail as the others did.
 
     def write_together(self, path: str, write: Callable[[str], object]) -> None:
-        """For a write in which every worker must take part. Each writes a copy, and one copy is kept."""
+        """Has every worker write a copy, for a write that needs them all. One copy is kept."""
         folder, name = os.path.split(path if "://" in path else os.path.realpath(path))
         scratch = os.path.join(folder, f"{_scratch_name(name)}-{self._rank}")
         _remove(scratch)
@@ -101,7 +101,7 @@ class _NotMovedError(OSError):
     """The new file is whole, but still in the scratch folder."""
 
 
-def write_whole(path: str, write: Callable[[str], object]) -> None:
+def write_atomically(path: str, write: Callable[[str], object]) -> None:
     """Calls `write` with a path in a scratch folder beside `path`, and then moves the result into place."""
     final, name = Path(os.path.realpath(path)), Path(path).name
     scratch = final.parent / _scratch_name(final.name)
@@ -163,7 +163,7 @@ def _move_all(scratch: Path, name: str, final: Path) -> None:
 
 
 def move(made: Path, final: Path) -> None:
-    """Renames it, or copies it on a file system that cannot rename."""
+    """Renames a file or folder, or copies it on a file system that cannot rename."""
     if made.is_dir():
         with contextlib.suppress(OSError):
             made.rename(final)
@@ -184,7 +184,7 @@ def move(made: Path, final: Path) -> None:
             made.unlink()
 
 
-def _mark(place: str) -> str:
+def _stamp(place: str) -> str:
     """A value that is equal on two hosts if they see the same file. A checkpoint's path is a prefix."""
     for path in (place, *glob.glob(f"{glob.escape(place)}.index")):
         with contextlib.suppress(OSError):

@@ -41,9 +41,8 @@ class Leading:
         from launcher.data_parallel.generations import LeadGenerations
         from launcher.data_parallel.lead import Lead
 
-        return Lead(
-            LeadGenerations(self._role, self._store, self._opening, self._devices), self.notices, self.options
-        )
+        generations = LeadGenerations(self._role, self._store, self._opening, self._devices)
+        return Lead(generations, self.notices, self.options)
 
     @functools.cached_property
     def _devices(self) -> "Devices":
@@ -59,7 +58,7 @@ class Leading:
         def initialise(original: Function, eager: Any) -> None:
             nonlocal is_due
             if is_due and os.getpid() == self._process:
-                with deciding:  # Another thread's op waits, or its tensors would be on the devices that go.
+                with deciding:  # Other threads wait, or their tensors would be on replaced devices.
                     if self._devices.kind:
                         self._devices.enable()
                     is_due = False
@@ -94,7 +93,7 @@ class Leading:
         if takes_variables(concrete):  # A write through an argument would miss the workers' copies.
             return False
         if isinstance(step := self.lead.steps.of(concrete), str):
-            return any("gradient" in op.name for op in concrete.graph.get_operations())  # To say why not.
+            return any("gradient" in op.name for op in concrete.graph.get_operations())  # to report why
         if step.has_gradients and self.is_restarted:
             self.notices.warn(
                 "the script's loop begins again: at its own last checkpoint, or else at the start"
@@ -104,7 +103,7 @@ class Leading:
     def note_eager_gradient(self) -> None:
         self._eager_gradients += self.is_free
         if self._eager_gradients == 2:
-            self.notices.say("own loop")
+            self.notices.training("own loop")
 
 
 active: Leading | None = None
@@ -129,10 +128,7 @@ def install() -> None:
 
     @hooks.around(tf.GradientTape, "gradient")
     def gradient(original: Function, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            active
-            and tf.executing_eagerly()
-            and any(hasattr(each, "assign") for each in tf.nest.flatten(sources))
-        ):
+        is_eager = tf.executing_eagerly()
+        if active and is_eager and any(hasattr(each, "assign") for each in tf.nest.flatten(sources)):
             active.note_eager_gradient()
         return original(tape, target, sources, *args, **kwargs)

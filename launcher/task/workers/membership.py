@@ -40,9 +40,9 @@ class Membership:
         self.files: SharedFiles | None = None
         self.keras_calls = 0  # under way
         self.strategy: Any = None  # the script's own
-        self.obstacle: str | None = None  # to joining
+        self.obstacle: str | None = None  # why it cannot join the others
         self.is_making_strategy = False
-        self.is_in_step = True  # False after an error that the others may not have had
+        self.is_in_sync = True  # False after an error that the others may not have had
         self.seeds = None if seed is None else SharedSeeds(seed, spawn.is_script_once)
         self._leaving: threading.Thread | None = None
 
@@ -83,7 +83,7 @@ class Membership:
             if role.has_peers and tf.executing_eagerly():
                 self.strategy = strategy
                 self.joined(role)
-                self.notices.say("strategy")
+                self.notices.training("strategy")
                 if self.seeds:
                     self.seeds.withdraw()
 
@@ -126,7 +126,7 @@ class Membership:
         Returns whether they may still need this process for that.
         """
         barrier, self.barrier = self.barrier, None
-        if not (barrier and self.is_in_step and self.channel.connected):
+        if not (barrier and self.is_in_sync and self.channel.connected):
             return False
         if barrier.count or not self.strategy:
             self._leaving = threading.Thread(target=barrier.leave, daemon=True)

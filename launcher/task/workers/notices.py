@@ -32,7 +32,7 @@ class Notices:
         self._warned: set[str] = set()
         self._events = 0
 
-    def say(self, way: TrainingWay) -> None:
+    def training(self, way: TrainingWay) -> None:
         if way not in self.ways:
             self.ways.add(way)
             self._send(Training(way))
@@ -73,7 +73,7 @@ class Notices:
             timed.is_warming = True  # Or the report would take it for a slow step.
 
     def resumed(self, text: str, step: str, calls: int) -> None:
-        self.say("shared")
+        self.training("shared")
         self.warn(text)
         self._send(Resumed(step, calls))
 

@@ -13,5 +13,5 @@ def install(membership: Membership) -> None:
     def gradient(original: Function, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         is_unshared = not (membership.strategy or membership.keras_calls)
         if is_unshared and any(hasattr(source, "assign") for source in tf.nest.flatten(sources)):
-            membership.notices.say("own loop")
+            membership.notices.training("own loop")
         return original(tape, target, sources, *args, **kwargs)

@@ -29,7 +29,7 @@ class StoreClient:
         return self._ask(KeyValue(key), timeout)
 
     def watch(self, key: str, callback: Callable[[str | None], None]) -> None:
-        """Call back, on any thread, once the key has a value; with None if the supervisor has gone."""
+        """Calls back, on any thread, once the key has a value; with None if the supervisor has gone."""
         self._watchers[key] = callback
         self._send(KeyValue(key))
         if not self._is_connected():

@@ -22,9 +22,8 @@ def install() -> None:
     ) -> None:
         original(initializer, keys, values, *args, **kwargs)
         if tf.executing_eagerly():
-            pairs = zip(
-                *(tf.convert_to_tensor(each).numpy().tolist() for each in (keys, values)), strict=False
-            )
+            columns = (tf.convert_to_tensor(each).numpy().tolist() for each in (keys, values))
+            pairs = zip(*columns, strict=False)
             _made["lookup table", lines.here()].append(sum(zlib.crc32(repr(each).encode()) for each in pairs))
 
 
@@ -35,12 +34,9 @@ def install_for(keras: Any) -> None:
         import numpy as np
 
         result = original(layer, *args, **kwargs)
-        parts = [
-            getattr(layer, name) for name in ("mean", "variance", "bin_boundaries") if hasattr(layer, name)
-        ]
-        _made[f"adapted {type(layer).__name__}", lines.here()].append(
-            np.concatenate(list(map(np.ravel, parts)))
-        )
+        names = ("mean", "variance", "bin_boundaries")
+        parts = [np.ravel(getattr(layer, name)) for name in names if hasattr(layer, name)]
+        _made[f"adapted {type(layer).__name__}", lines.here()].append(np.concatenate(parts))
         return result
 
 
