@@ -72,6 +72,13 @@ def op_kinds(stage: Any) -> list[str]:
     return own + sorted(node.op for each in inner for node in each.node_def)
 
 
+def constants(stage: Any) -> list[bytes]:
+    """The numbers that are written into a stage's functions, such as the strength of an augmentation."""
+    ops = (op for each in stage._functions() for op in each.function.graph.get_operations())
+    numeric = (op for op in ops if op.type == "Const" and op.outputs[0].dtype.is_numeric)
+    return [op.get_attr("value").SerializeToString() for op in numeric]
+
+
 def starts_afresh(stage: Any) -> bool:
     """Whether a pass over it after the first leaves nothing behind but a count in each shuffle."""
     kind = type(stage).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]

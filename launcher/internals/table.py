@@ -246,7 +246,8 @@ COORDINATOR_EXIT = Feature(
 CONTEXT_CONFIG = Name(f"{_CONTEXT}.config")
 NO_SPINNING = Feature("timing", "idle threads keep spinning", [CONTEXT_CONFIG])
 DATASET_SEED = Name(f"{_TF}.data.util.random_seed:get_seed", "seed")
-DATASET_SEEDS = Feature("timing", "unseeded datasets are shuffled anew at each start", [DATASET_SEED])
+OP_SEED = Name(f"{_TF}.framework.random_seed:get_seed", "op_seed")
+SEEDS = Feature("timing", "unseeded datasets and ops draw anew at each start", [DATASET_SEED, OP_SEED])
 OWN_LOOPS = Feature("timing", "a loop that is not shared out is not noticed", [_GRADIENT])
 DEVICE_SUMS = Feature("timing", "sums do not go through NCCL", [ENSURE_INITIALIZED])
 

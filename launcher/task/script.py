@@ -123,7 +123,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
         if process.cpus:
             wanted.append((table.NO_SPINNING, spinning.install))
         if membership.seeds:
-            wanted.append((table.DATASET_SEEDS, membership.seeds.install))
+            wanted.append((table.SEEDS, membership.seeds.install))
         if membership.is_data_parallel:
             implicit.install_or_refuse(membership, own_servers)
             wanted.append((table.OWN_LOOPS, lambda: own_loops.install(membership)))

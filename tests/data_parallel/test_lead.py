@@ -33,7 +33,7 @@ def test_a_generator_may_wait_for_the_callback_of_the_step_before(work):
         data = tf.data.Dataset.from_generator(replay, output_signature=specs)
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="zeros")])
         model.compile("sgd", "mse")
-        feedback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda at, _: losses.put(at))
+        feedback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda at, logs: losses.put(at))
         model.fit(data, steps_per_epoch=5, verbose=0, callbacks=[feedback])
         tell(weights=model.get_weights()[0])
     """)

@@ -5,12 +5,17 @@ import json
 import signal
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from once_programs import SHARED, assert_as_under_python, script
 
 from launcher.data_parallel import snapshots
+from launcher.internals.keras3 import KerasAdapter
+from launcher.task.keras import identity
 
 KILLING = """
     import csv
@@ -70,8 +75,10 @@ def test_stages_with_callbacks_end_as_with_no_fault(work):
 
 
 UNSEEDED = """
-    import keras, numpy as np, os, signal, sys, json
+    import keras, numpy as np, os, signal, sys, json, tensorflow as tf
     x = np.random.default_rng().normal(size=(40, 3)).astype("float32") + float(os.environ.get("SHIFT", 0))
+    x = tf.random.shuffle(x + tf.random.normal(x.shape)).numpy()
+    assert len({float(tf.random.uniform([], dtype=tf.float64)) for _ in range(2100)}) == 2100
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     steps = []
@@ -97,6 +104,20 @@ def test_a_signal_saves_the_very_step_and_a_resume_honours_changes(work):
     changed = work.command("--resume", first.folder, env={"SHIFT": "1"}).ends(3)
     assert json.loads(changed.stdout) == list(range(1, 16))
     assert "since there is a change in the data" in changed.stderr
+
+
+def test_trials_that_differ_only_in_a_map_a_schedule_or_a_tuners_values_are_told_apart():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+
+    def trial(noise=0.1, decay=0.5, units=1):
+        tuner = keras.callbacks.Callback()
+        tuner.trial = SimpleNamespace(hyperparameters=SimpleNamespace(values={"units": units}))
+        callbacks = [tuner, keras.callbacks.LearningRateScheduler(lambda _, rate: rate * decay)]
+        data = tf.data.Dataset.from_tensor_slices([1.0, 2.0]).map(lambda x: x + noise)
+        return identity.of(KerasAdapter(keras), model, {"x": data, "callbacks": callbacks})
+
+    assert trial() == trial()
+    assert trial() not in (trial(noise=0.2), trial(decay=0.6), trial(units=2))
 
 
 def test_a_snapshot_of_format_1_opens():

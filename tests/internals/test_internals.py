@@ -104,7 +104,7 @@ INSTALLERS = {
     "WAITING_FOR_CHIEF": chief.install,
     "COORDINATOR_EXIT": coordinators.install,
     "NO_SPINNING": spinning.install,
-    "DATASET_SEEDS": lambda: SharedSeeds.install(ANY),
+    "SEEDS": lambda: SharedSeeds.install(mock.Mock(_seed=1)),
     "OWN_LOOPS": lambda: own_loops.install(ANY),
     "DEVICE_SUMS": lambda: leading.Leading.enable_devices_at_first_op(ANY),
     "PLACED_STEPS": lambda: _placing().watch.install(),

@@ -1,6 +1,7 @@
 """What tells one call of `fit` from another, so that no call gets a snapshot that is not its own."""
 
 import contextlib
+import inspect
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ def of(adapter: KerasAdapter, model: Any, arguments: Mapping[str, Any]) -> dict[
     """A checksum for each part of a call, under the name by which a change in that part is reported."""
     weights = (adapter.tf_variable(each) for each in (model.weights if model.built else ()))
     optimizers = [each for each in vars(model).values() if isinstance(each, adapter.optimizers)]
+    callbacks = _callbacks(arguments.get("callbacks"))
     return {
         "the model": _checksum(list(map(_settings, adapter.layers(model)))),
         "the model's first weights": _checksum(
@@ -39,7 +41,9 @@ def of(adapter: KerasAdapter, model: Any, arguments: Mapping[str, Any]) -> dict[
         "the arguments of fit": _checksum(
             {name: each for name, each in arguments.items() if name not in _DATA + _FREE}
         ),
-        "the callbacks": _checksum([type(each).__name__ for each in _callbacks(arguments.get("callbacks"))]),
+        "the numbers in the data's maps": _checksum([_constants(arguments.get(name)) for name in _DATA]),
+        "the callbacks": _checksum([type(each).__name__ for each in callbacks]),
+        "the hyperparameters": _checksum(list(map(_hyperparameters, callbacks))),
     }
 
 
@@ -49,6 +53,22 @@ def _callbacks(given: Any) -> list[Any]:
 
 def _only_shows(callback: Any) -> bool:
     return callback is None or is_callback(callback, "ProgbarLogger")
+
+
+def _hyperparameters(callback: Any) -> Any:
+    """A tuner that skips finished trials renumbers its fits, and two trials may differ only in these."""
+    if is_callback(callback, "LearningRateScheduler") and inspect.isfunction(schedule := callback.schedule):
+        given = [*inspect.getclosurevars(schedule).nonlocals.values(), *(schedule.__defaults__ or ())]
+        return [each for each in given if isinstance(each, int | float)]
+    values = getattr(
+        getattr(vars(callback).get("trial"), "hyperparameters", None), "values", None
+    )  # KerasTuner
+    return values if isinstance(values, dict) else None
+
+
+def _constants(data: Any) -> list[int]:
+    stages = datasets.stages(data) if isinstance(data, tf.data.Dataset) else ()
+    return [zlib.crc32(each) for stage in stages for each in datasets.constants(stage)]
 
 
 def _checksum(value: Any) -> int:

@@ -4,9 +4,11 @@ Every start of the script, and every copy of it, then splits, shuffles and makes
 """
 
 import functools
+import itertools
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +17,12 @@ from launcher.internals.hooks import Function, around
 from launcher.task import imports
 
 _NO_GLOBAL_SEED = 87654321  # what TensorFlow then pairs an op's own seed with
+_MOST_SEEDED_OPS = 2000  # TensorFlow keeps a kernel for each seed, for ever.
 
 
 class SharedSeeds:
     def __init__(self, seed: int, is_script_once: bool) -> None:
-        self._seed = seed
+        self._seed, self._is_script_once = seed, is_script_once
         self._for_datasets: random.Random | None = random.Random(seed + 1)
         self._ours: dict[str, Callable[[], None]] = {}  # how to reseed each generator that has our seed
         for name in ("random", "numpy.random"):
@@ -28,7 +31,7 @@ class SharedSeeds:
             imports.after("numpy.random", self._seed_new_generators)
 
     def install(self) -> None:
-        """Seeds only `Dataset.shuffle`. A global seed would repeat each epoch's random augmentations."""
+        """Seeds datasets and eager ops. A global seed would repeat each epoch's random augmentations."""
         import tensorflow as tf
 
         @table.DATASET_SEED.around
@@ -37,6 +40,19 @@ class SharedSeeds:
             if is_unseeded and self._for_datasets and tf.executing_eagerly():
                 seed = self._for_datasets.getrandbits(30) + 1
             return original(seed)
+
+        if not self._is_script_once:
+            return
+        dice, seeded = random.Random(self._seed + 3), itertools.count()
+
+        @table.OP_SEED.around
+        def get_op_seeds(original: Function, op_seed: Any) -> Any:
+            found = original(op_seed)
+            # Other threads would take their seeds in no fixed order.
+            is_scripts = tf.executing_eagerly() and threading.current_thread() is threading.main_thread()
+            if found[0] is None and is_scripts and next(seeded) < _MOST_SEEDED_OPS:
+                return dice.getrandbits(30) + 1, dice.getrandbits(30)
+            return found
 
     def withdraw(self) -> None:
         """Undoes our seeds. A script with its own strategy may count on each worker drawing other numbers."""

@@ -13,6 +13,7 @@ _LEAST_SHARE = 0.3
 _LEAST_GAP_US, _LONG_GAP_US = 3000, 100_000
 _LONG_GAP_IN_FIT_US = 500_000  # Keras itself takes up to a few tenths of a second between epochs.
 _KERAS_STEPS = ("train", "validate", "predict")
+_IN_FIT = "That is Keras's callbacks, and its work for each epoch. Save less often, or use longer epochs."
 
 
 def between_steps(account: Account) -> Iterator[Finding]:
@@ -39,11 +40,7 @@ def between_steps(account: Account) -> Iterator[Finding]:
         evidence = (
             f"That is {duration(account.per_call_ms('between'))} a step, most of it after {shorten(name)}."
         )
-        advice = (
-            "That is Keras's callbacks, and its work for each epoch. Save less often, or use longer epochs."
-            if is_in_fit
-            else "Log and save less often, prepare batches in tf.data, and move arithmetic into the step."
-        )
+        advice = "Log and save less often, prepare batches in tf.data, and move arithmetic into the step."
     else:
         return
     yield Finding(
@@ -51,7 +48,7 @@ def between_steps(account: Account) -> Iterator[Finding]:
         f"{account.shown('between')} of the loop passes in Python between steps",
         evidence
         + (f" The script was at {line} in {count:,} of {lines.total():,} looks." if is_clear else ""),
-        advice,
+        _IN_FIT if is_in_fit else advice,
         line if is_clear else account.steps[name].source or None,
     )
 
