@@ -469,6 +469,17 @@ def changes_between_steps():
     return fitted(model, X, Y, callbacks=[keras.callbacks.LambdaCallback(on_batch_end=change)])
 
 
+@case
+def steps_inside_callbacks():
+    def replay(batch, logs):
+        model.train_on_batch(X[:6], Y[:6])
+        if batch == 1:
+            model.make_train_function(force=True)
+
+    model, rows = regression(), tf.data.Dataset.from_tensor_slices((X, Y)).batch(6)
+    return fitted(model, rows, callbacks=[keras.callbacks.LambdaCallback(on_batch_end=replay)])
+
+
 def decoded(text, y):
     return tf.stack(tf.io.decode_csv(text, [0.0] * 5)), y
 

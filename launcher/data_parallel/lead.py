@@ -54,7 +54,7 @@ class Lead:
         self._preparing = ThreadPoolExecutor(1, "launch input")
         self._has_lost = False  # A group has ended, to drop a lost worker or to add one.
         self._unsent: list[Callable[[], None]] = []  # scatters, sent after the next step's own commands
-        self._graph_s = self._sums_s = self._scattering_s = 0.0  # for the report
+        self._graph_s = self._sums_s = self._scattering_s = self._meanwhile_s = 0.0  # for the report
 
     def has_trained(self, variable: Any) -> bool:
         return id(variable) in self._trained
@@ -138,7 +138,7 @@ class Lead:
                         scatter, arguments = None, step.arguments(whole()) if whole else arguments
                     tries += 1
                     self._share(group, step, variant, arguments, total, scatter, meanwhile, done.append)
-            plumbing_s = self._scattering_s + time.monotonic() - began - self._graph_s
+            plumbing_s = self._scattering_s + time.monotonic() - began - self._graph_s - self._meanwhile_s
             self._scattering_s = 0
             self.steps.observer.spent(self._graph_s, self._sums_s, plumbing_s)
             if self._has_lost and self._generations.group:
@@ -183,7 +183,9 @@ class Lead:
         self._start_workers(group, step, variant, arguments, bounds, scatter, measures)
         self._stopwatch.start()
         self.flush()
+        began = time.monotonic()
         meanwhile()
+        self._meanwhile_s = time.monotonic() - began
         prepared = scatter.prepared if scatter else None
         own = [
             program.rows_of(each, *bounds[0]) if source is Source.ROWS and not prepared else each

@@ -101,7 +101,7 @@ def split(dataset: Any) -> Pipeline | None:
     try:
         with tf.device("/device:CPU:0"):
             batches = _batches(dataset)
-    except UnsupportedError:
+    except (UnsupportedError, RecursionError):
         return None
     is_dense = all(isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(dataset.element_spec))
     return Pipeline(dataset, batches) if batches and is_dense else None

@@ -1,7 +1,7 @@
 """TensorFlow's private names for reading a `tf.data` pipeline, and for building its stages anew."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -50,10 +50,13 @@ def inputs(stage: Any) -> list[Any]:
     return list(stage._inputs())
 
 
-def stages(dataset: Any) -> Iterator[Any]:
-    yield dataset
-    for each in inputs(dataset):
-        yield from stages(each)
+def stages(dataset: Any, is_end: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """Depth first, and not past an end. There is no recursion: a loop can concatenate thousands of parts."""
+    stack = [dataset]
+    while stack:
+        if not is_end(stage := stack.pop()):
+            yield stage
+            stack += reversed(inputs(stage))
 
 
 def tensors(stage: Any) -> list[Any]:
@@ -79,12 +82,17 @@ def constants(stage: Any) -> list[bytes]:
     return [op.get_attr("value").SerializeToString() for op in numeric]
 
 
-def starts_afresh(stage: Any) -> bool:
+def starts_afresh(dataset: Any) -> bool:
     """Whether a pass over it after the first leaves nothing behind but a count in each shuffle."""
-    kind = type(stage).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
-    is_plain = kind in _PLAIN_STAGES and not any(map(_HAS_STATE.search, op_kinds(stage)))
-    is_plain = is_plain and not _captures_datasets(stage)
-    return kind == "Cache" or (is_plain and all(map(starts_afresh, inputs(stage))))
+    return all(
+        _kind(each) in _PLAIN_STAGES
+        and not (any(map(_HAS_STATE.search, op_kinds(each))) or _captures_datasets(each))
+        for each in stages(dataset, is_end=lambda stage: _kind(stage) == "Cache")
+    )
+
+
+def _kind(stage: Any) -> str:
+    return type(stage).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
 
 
 def is_self_contained(dataset: Any) -> bool:

@@ -120,7 +120,7 @@ def run(orders: Orders, process: Process, channel: Channel, stack_fd: int) -> No
             (table.WAITING_FOR_CHIEF, chief.install),
             (table.COORDINATOR_EXIT, coordinators.install),
         ]
-        if process.cpus:
+        if process.cpus or membership.is_data_parallel:
             wanted.append((table.NO_SPINNING, spinning.install))
         if membership.seeds:
             wanted.append((table.SEEDS, membership.seeds.install))

@@ -46,8 +46,7 @@ def run_steps(order: Spawn, process: Process, channel: Channel) -> None:
     from launcher.data_parallel.roles import Role
 
     _prepare(order, process, channel)
-    if process.cpus:
-        features.install(channel, [(table.NO_SPINNING, spinning.install)])
+    features.install(channel, [(table.NO_SPINNING, spinning.install)])
     store = StoreClient.on(channel)
     channel.listen_in_background()
     channel.send(Serving())

@@ -1,4 +1,4 @@
-"""Making TensorFlow's idle threads sleep. On a pinned core, one that spins keeps gRPC's threads waiting."""
+"""Making TensorFlow's idle threads sleep. One that spins takes a core from gRPC, or from another worker."""
 
 from typing import Any
 

@@ -133,7 +133,6 @@ class _Function:
     def __init__(self, own: Function, adapter: KerasAdapter, model: Any, mode: str) -> None:
         self._own, self._adapter, self._model, self._mode = own, adapter, model, mode
         self._traced = TracedStep(adapter, model, mode)
-        self._reader: Reader | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_own"), name)
@@ -148,9 +147,7 @@ class _Function:
                 active.notices.not_shared(obstacle)
             with active.busy():
                 return self._own(data)
-        if not (self._reader and self._reader.data is data):
-            self._reader = Reader(active.lead, self._traced, data)
-        reader, results = self._reader, list[Any]()
+        reader, results = Reader(active.lead, self._traced, data), list[Any]()
         steps_left, _state.steps_left = _state.steps_left, 0
         if (fit := _state.fit) and fit.model is model and self._mode != "predict":
             fit.traced[self._mode] = self._traced
@@ -163,13 +160,11 @@ class _Function:
                     break
                 results.append(found[0])
                 timing.count_rows(found[1])
-        self._reader = reader if reader.is_ahead else None
         if not results:
             raise StopIteration
         return batches.joined(results) if self._mode == "predict" else results[-1]
 
     def _skip(self, fit: ResumableFit, reader: Reader) -> Any:
-        self._reader = None
         timing.count_rows(0)
         is_unread = fit.may_leave_unread(self._mode)
         count = self._adapter.steps_per_execution(self._model)

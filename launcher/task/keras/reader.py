@@ -1,5 +1,6 @@
 """Reading Keras's batches on the lead, one ahead where that lets rows travel or be prepared meanwhile."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,22 +46,22 @@ class _Read(NamedTuple):
     error: Exception | None = None
 
 
+# By its iterator, which outlives a step function that a callback makes anew or calls with other data.
+_read_ahead: weakref.WeakKeyDictionary[Any, _Read] = weakref.WeakKeyDictionary()
+
+
 class Reader:
     def __init__(self, lead: Lead, traced: TracedStep, data: Any) -> None:
-        self.data, self._lead, self._traced = data, lead, traced
+        self._data, self._lead, self._traced = data, lead, traced
         self._moved = data if isinstance(data, _MovedIterator) else None
         self._iterator = self._moved.raw if self._moved else iter(data)
         self._spec = getattr(data, "element_spec", None)
-        self._ahead: _Read | None = None
-
-    @property
-    def is_ahead(self) -> bool:
-        return self._ahead is not None
 
     def step(self, reads_ahead: bool) -> tuple[Any, int] | None:
         """The step's result and its rows, or None at the end of the data."""
         lead, moved = self._lead, self._moved
-        (batch, scatter, error), self._ahead = self._ahead or self._read(is_sent_ahead=False), None
+        ahead = None if self._spec is None else _read_ahead.pop(self._data, None)
+        batch, scatter, error = ahead or self._read(is_sent_ahead=False)
         lead.flush()
         if error:
             raise error
@@ -68,7 +69,7 @@ class Reader:
             return None
         reads_ahead &= self._spec is not None
         if reads_ahead and (lead.spans_hosts or (moved and moved.scatters)):
-            self._ahead = self._read(is_sent_ahead=True)
+            _read_ahead[self._data] = self._read(is_sent_ahead=True)
         if moved:
             if scatter and scatter.prepared:
                 with pace.waiting_for_input():
@@ -89,8 +90,8 @@ class Reader:
 
         def read_ahead() -> None:
             """Reads the next batch while the other workers compute, so that they do not wait for it."""
-            if reads_ahead and not self._ahead:
-                self._ahead = self._read(is_sent_ahead=False)
+            if reads_ahead and self._data not in _read_ahead:
+                _read_ahead[self._data] = self._read(is_sent_ahead=False)
 
         result = lead.run(concrete, inputs, scatter, meanwhile=read_ahead)
         return result, batches.fixed_rows(batch) or 1
