@@ -72,7 +72,10 @@ def compare(contestants: dict[str, Contestant], job: str) -> None:
     found = rates(contestants, job)
     ours, ddp = (found[f"{peer}two"] / found[f"{peer}one"] for peer in ("", "PyTorch, "))
     print(f"\n{job}: rows a second: " + "; ".join(f"{name} {rate:.0f}" for name, rate in found.items()))
-    verdict("  gain", ours, at_least=ON_TWO_HOSTS.get(job, 0) if HOSTS else ON_ONE_HOST.get(job, 1.6))
+    if target := ON_TWO_HOSTS.get(job) if HOSTS else ON_ONE_HOST.get(job, 1.6):
+        verdict("  gain", ours, at_least=target)
+    else:
+        print(f"  gain {ours:.2f}")
     verdict(f"  against DDP's gain of {ddp:.2f}", ours / ddp, at_least=1)
     if HOSTS:
         return

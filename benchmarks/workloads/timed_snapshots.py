@@ -29,7 +29,7 @@ def timed_save(store: SnapshotStore, number: int, encode: Callable[[], bytes], s
     spent.append(spent_s + time.monotonic() - began)
 
 
-def stop_in_time(*_: Any) -> None:
+def stop_in_time(*_: Any, **__: Any) -> None:
     model.stop_training = time.monotonic() > began + seconds
 
 

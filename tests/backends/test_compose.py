@@ -70,6 +70,21 @@ def test_a_task_that_the_kernel_kills_for_memory_is_told_so(project):
     assert "MB): out of memory" in run.ends(69).stderr
 
 
+def test_sums_far_larger_than_dev_shm_are_shared_and_leave_nothing_there(project):
+    project.start(["docker", "compose", "build"]).ends(within=550)
+    job = """if True:
+        import keras, numpy as np
+        model = keras.Sequential([keras.Input((2048,)), keras.layers.Dense(2048, kernel_initializer="zeros")])
+        model.compile(keras.optimizers.SGD(1.0), "mse")
+        model.train_on_batch(np.ones((4, 2048)), np.arange(4.0)[:, None] * np.ones(2048))
+        np.testing.assert_allclose(model.get_weights()[0], 2 * 1.5 / 2048, rtol=1e-5)
+    """
+    inside = 'cd /tmp; echo "$0" >job.py; launch -n 2 job.py && test -z "$(ls /dev/shm)"'
+    docker = ["docker", "run", "--rm", "--shm-size=1m", "--network=none", "--entrypoint=sh", "tf-launch"]
+    run = project.start([*docker, "-c", inside, job]).ends()
+    assert "2 workers share 100% of the work of train, and sum 16.8 MB" in run.stderr
+
+
 def test_only_the_coordinator_gets_in_and_a_container_keeps_out_its_other_users(project):
     project.start(["docker", "compose", "build"]).ends(within=550)
     project.start(["docker", "compose", "up", "--wait", "task0"]).ends()
