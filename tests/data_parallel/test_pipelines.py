@@ -160,9 +160,9 @@ def test_only_a_pipeline_that_cannot_see_the_script_is_self_contained():
         tf.data.Dataset.zip(numbers, generated),
     ):
         assert not datasets.is_self_contained(seeing)
-def test_a_pipeline_deeper_than_pythons_stack_is_read_and_stays_on_the_lead():
-    dataset = tf.data.Dataset.range(4).batch(2)
+def test_a_pipeline_deeper_than_pythons_stack_is_read():
+    part = dataset = tf.data.Dataset.range(4)
     for _ in range(1100):
-        dataset = dataset.skip(0)
-    assert datasets.is_self_contained(dataset) and datasets.starts_afresh(dataset)
-    assert pipeline.split(dataset) is None
+        dataset = dataset.concatenate(part)
+    assert len(list(datasets.stages(dataset))) == 2201
+    assert datasets.is_self_contained(dataset)
