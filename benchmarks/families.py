@@ -80,12 +80,10 @@ def seconds_of_pass() -> float:
     specs = tuple(tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in batch)
     concrete = tf.function(step).get_concrete_function(specs)
     transport = Transport(
-        lambda into, vector, _: into.op(
-            "CollectiveReduceV2", vector, 2, 1, 1, [], merge_op="Add", final_op="Id"
-        )
+        lambda into, vector: into.op("CollectiveReduceV2", vector, 2, 1, 1, [], merge_op="Add", final_op="Id")
     )
     began = time.process_time()
-    shared = Step(concrete, transport, lambda _: True)
+    shared = Step(concrete, transport)
     total, with_rows = shared.rows(shared.arguments([*map(tf.constant, batch), *concrete.captured_inputs]), 2)
     shared.variant(with_rows, total)
     return time.process_time() - began

@@ -15,7 +15,7 @@ from measure import HERE
 from launcher.collectives import in_graph
 from launcher.data_parallel import pipeline
 from launcher.data_parallel.program import Place
-from launcher.data_parallel.step import Step, is_built_in
+from launcher.data_parallel.step import Step
 from launcher.partition.messages import Transport
 
 sys.path.insert(0, str(HERE / "workloads"))
@@ -39,10 +39,10 @@ def one_share(model: Any, rows: Any, count: int, workers: int) -> tuple[Any, flo
     """The sums and the CPU seconds of a worker that has `count` rows."""
     batch, total = tuple(each[:count] for each in rows), count * workers
     concrete = ordinary_jobs.traced_step(model, batch, total)
-    step = Step(concrete, Transport(in_graph.all_reduce), is_built_in)
+    step = Step(concrete, Transport(in_graph.all_reduce))
     arguments, variant = (
         step.arguments([*batch, *concrete.captured_inputs]),
-        step.variant(tuple(step.inputs.dealt), total),
+        step.variant(tuple(step.inputs.batched), total),
     )
     times = []
     for _ in range(7):

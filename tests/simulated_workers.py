@@ -80,7 +80,7 @@ def _token():
     return next(op.get_attr("token") for op in ops if op.type == "PyFunc")
 
 
-def _all_reduce(into, vector, count):
+def _all_reduce(into, vector):
     """One call, since a message is one op."""
     with into.inside(function := Function()):
         given = [vector, into.place["rank"], into.place["group"]]
@@ -120,7 +120,7 @@ class Workers:
 
     def __init__(self, function, example, cuts=(0.2, 0.7), dynamic=False):
         self.concrete = trace(function, example, dynamic)
-        self.step, self._cuts = Step(self.concrete, Transport(_all_reduce), lambda _: True), cuts
+        self.step, self._cuts = Step(self.concrete, Transport(_all_reduce)), cuts
         self.copies = [
             {at: tf.Variable(each) for at, each in self.step.variables.items()} for _ in range(len(cuts) + 1)
         ]

@@ -16,7 +16,7 @@ from launcher.records.op_names import SUM_EVENT, SUM_NAME
 _group: Group | None = None
 
 
-def all_reduce(into: Resharder, vector: Tensor, count: int | None) -> Tensor:
+def all_reduce(into: Resharder, vector: Tensor) -> Tensor:
     node = into.node("EagerPyFunc", [vector], token=TOKEN, Tout=[vector.dtype])
     node.name, node.device = SUM_NAME, "/device:CPU:0"
     return node.outputs[0]

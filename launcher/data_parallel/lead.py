@@ -102,7 +102,7 @@ class Lead:
         """Whether the step can run on rows that each worker has prepared for itself."""
         if isinstance(step := self.steps.of(concrete), str) or step.has_prelude:
             return False
-        return bool(step.inputs.dealt and self._variant(step, tuple(step.inputs.dealt), total))
+        return bool(step.inputs.batched and self._variant(step, tuple(step.inputs.batched), total))
 
     def run(
         self,
@@ -123,11 +123,11 @@ class Lead:
         with internals.errors_as_of(concrete):
             arguments = step.arguments(inputs)
             if scatter and whole:
-                total, with_rows = scatter.total, tuple(step.inputs.dealt)
+                total, with_rows = scatter.total, tuple(step.inputs.batched)
             else:
                 total, with_rows = step.rows(arguments, self.workers)
             if not (variant := total and self._variant(step, with_rows, total)):
-                if step.has_gradients and not step.inputs.dealt:
+                if step.has_gradients and not step.inputs.batched:
                     self.steps.observer.not_shared(_NO_BATCH)
                 return internals.pack_outputs(concrete, steps.run_alone(concrete, step, inputs, arguments))
             done: list[list[Any]] = []

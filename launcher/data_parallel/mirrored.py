@@ -100,7 +100,7 @@ class MirroredStep:
                 total, with_rows = self._inputs.rows(arguments, group.size)
                 bounds = program.bounds(total, group.size)
                 if counts:
-                    total, with_rows = sum(counts), tuple(self._inputs.dealt)
+                    total, with_rows = sum(counts), tuple(self._inputs.batched)
                     bounds = list(itertools.pairwise([0, *itertools.accumulate(counts)]))
                 else:
                     for at in with_rows:

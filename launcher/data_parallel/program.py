@@ -28,12 +28,12 @@ class Inputs(NamedTuple):
 
     kept: list[int]
     sources: list[Source]
-    dealt: list[int]  # the arguments that are new at each step, and so may have rows
+    batched: list[int]  # the arguments that are new at each step, and so may have rows
 
     def rows(self, arguments: Sequence[Any], workers: int) -> tuple[int, tuple[int, ...]]:
         """The batch's length, and the arguments of that length. A wrong choice would only cost time."""
-        total, chosen = common_rows([arguments[at] for at in self.dealt], workers)
-        return total, tuple(self.dealt[at] for at in chosen)
+        total, chosen = common_rows([arguments[at] for at in self.batched], workers)
+        return total, tuple(self.batched[at] for at in chosen)
 
 
 class Program(NamedTuple):

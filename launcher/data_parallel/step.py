@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -43,8 +43,8 @@ class Variant(NamedTuple):
 class Step:
     """One traced function. This or `variant` raises UnsupportedError if it has to run in one process."""
 
-    def __init__(self, concrete: Any, transport: Transport, is_portable: Callable[[str], bool]) -> None:
-        self._transport, self._is_portable = transport, is_portable
+    def __init__(self, concrete: Any, transport: Transport) -> None:
+        self._transport = transport
         self._name = f"shared_step_{next(_numbers)}"
         traced = reading.read(concrete.graph, outputs=internals.output_count(concrete))
         nodes = list(traced.all_nodes())
@@ -134,9 +134,9 @@ class Step:
             [_LAYOUTS.get(each, WHOLE) for each in sources],
             self._transport,
             rows=total or 1,
-            unsplit=[at for at in self.inputs.dealt if at not in with_rows],
+            unsplit=[at for at in self.inputs.batched if at not in with_rows],
             weights={tuple(each.shape) for each in self.variables.values() if each.shape.rank is not None},
-            is_portable=self._is_portable,
+            is_portable=is_built_in,
             entropy=int.from_bytes(os.urandom(8)),
         )
         at_risk = self.variables.keys() - self.unwritten

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from launcher.collectives import in_graph
 from launcher.data_parallel.program import Executable
-from launcher.data_parallel.step import Step, Variant, is_built_in
+from launcher.data_parallel.step import Step, Variant
 from launcher.internals import tensorflow as internals
 from launcher.partition.graph import UnsupportedError
 from launcher.partition.messages import Transport
@@ -40,7 +40,7 @@ class Steps:
         """The function's Step, or the reason why it cannot be shared."""
         if _ATTRIBUTE not in vars(concrete):
             try:
-                vars(concrete)[_ATTRIBUTE] = Step(concrete, self._transport, is_built_in)
+                vars(concrete)[_ATTRIBUTE] = Step(concrete, self._transport)
             except UnsupportedError as error:
                 vars(concrete)[_ATTRIBUTE] = str(error)
         found: Step | str = vars(concrete)[_ATTRIBUTE]

@@ -19,8 +19,8 @@ _DIGIT_BITS = 10
 
 
 class Transport(NamedTuple):
-    # Writes the op that sums a vector over the workers, given its length if that is fixed.
-    all_reduce: Callable[[Resharder, Tensor, int | None], Tensor]
+    # Writes the op that sums a vector over the workers.
+    all_reduce: Callable[[Resharder, Tensor], Tensor]
     large_type: Any = tf.float32  # in which large sums of float32 travel
 
 
@@ -86,7 +86,7 @@ def _send(into: Resharder, transport: Transport, members: list[Sum]) -> Message:
     counts = [None if each.count is None else each.count * _width(each.outputs[0].dtype) for each in members]
     count = None if None in counts else sum(filter(None, counts))
     joined = into.op("ConcatV2", vectors, 0) if vectors[1:] else vectors[0]
-    parts = [total := transport.all_reduce(into, joined, count)]
+    parts = [total := transport.all_reduce(into, joined)]
     message = next(node for node in reversed(into.made) if node.is_stateful)
     if vectors[1:]:
         lengths = (

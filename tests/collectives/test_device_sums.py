@@ -72,9 +72,7 @@ def test_for_nccl_the_graph_has_the_ops_and_the_order_of_the_strategys():
         return tape.gradient(loss, weights)
 
     rows = tf.TensorSpec([4, LARGE])
-    step = Step(
-        tf.function(gradients).get_concrete_function(rows), Transport(in_graph.all_reduce), lambda _: True
-    )
+    step = Step(tf.function(gradients).get_concrete_function(rows), Transport(in_graph.all_reduce))
     (lowered,) = map(FunctionDef.FromString, sums.lowered(step.variant((0,), 4).others.library))
     ours = function_def_to_graph(lowered)
 

@@ -160,6 +160,8 @@ def test_only_a_pipeline_that_cannot_see_the_script_is_self_contained():
         tf.data.Dataset.zip(numbers, generated),
     ):
         assert not datasets.is_self_contained(seeing)
+
+
 def test_a_pipeline_deeper_than_pythons_stack_is_read():
     part = dataset = tf.data.Dataset.range(4)
     for _ in range(1100):

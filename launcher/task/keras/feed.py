@@ -69,7 +69,7 @@ class Feed:
         if (counts == _UNEVEN).any() or len(set(summaries[counts > 0, 1])) > 1:
             raise ValueError(
                 "the workers bring their own rows, and these don't make one batch: their tensors differ in "
-                "shape. Pad them to one shape, or take `.shard()` out, so that launch deals the rows"
+                "shape. Pad them to one shape, or take `.shard()` out, so that launch splits the rows"
             )
         if not (counts > 0).any():
             return None
