@@ -157,7 +157,7 @@ class LeadTime(Struct, array_like=True, frozen=True):
     calls: int = 0
     graph: int = 0  # running its own share
     sums: int = 0  # of that, with a sum under way
-    plumbing: int = 0  # outside the graph: sending rows, watching variables, and waiting for input
+    plumbing: int = 0  # outside the graph: sending rows, and watching variables
 
     def __add__(self, other: "LeadTime") -> "LeadTime":
         return LeadTime(*map(operator.add, structs.astuple(self), structs.astuple(other)))

@@ -70,7 +70,7 @@ def _parts(sharing: Sharing, step: Breakdown, hosts: Mapping[str, str]) -> Parts
     graph, sums, plumbing = (us / plain.calls for us in (plain.graph, plain.sums, plain.plumbing))
     calls = [_of_call(sample, step, sharing.shared_share, hosts) for sample in samples]
     traced = _Call(*map(statistics.mean, zip(*calls, strict=True)))
-    # Ops may run beside a sum. Where input maps have moved, the lead also waits for its own rows.
+    # Ops may run beside a sum. Where input maps have moved, they run beside the lead's plumbing too.
     stalled = sums * (traced.sums + traced.waiting) / (traced.summing or 1)
     preparing = plumbing if any(sample.moved_maps for sample in samples) else 0
     scale = (graph + preparing - stalled) / traced.busy

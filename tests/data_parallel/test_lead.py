@@ -40,6 +40,23 @@ def test_a_generator_may_wait_for_the_callback_of_the_step_before(work):
     assert assert_as_under_python(work, SHARED, job).events("sharing")
 
 
+@pytest.mark.thorough
+def test_reading_a_slow_batch_ahead_is_no_cost_of_sharing(work):
+    job = script("""
+        class Slow(keras.utils.PyDataset):
+            def __len__(self):
+                return 12
+            def __getitem__(self, index):
+                time.sleep(0.5)
+                return X, Y
+        made().fit(Slow(), verbose=0)
+    """)
+    run = work.launch(SHARED, job, flags=["--trace=off"]).ends()
+    times = [row["lead_time"] for each in run.events("steps") for row in each["calls"] if "lead_time" in row]
+    calls, _, _, plumbing_us = np.sum(times, 0)
+    assert plumbing_us / calls < 250_000
+
+
 def test_what_is_around_fit_happens_once(work):
     job = script("""
         os.mkdir("results")

@@ -57,6 +57,12 @@ def test_once_the_loop_has_begun_every_pause_is_part_of_it(monkeypatch, script, 
     assert not found or report.findings[0].evidence.startswith(f"1 pause took {seconds} s")
 
 
+@pytest.mark.parametrize(("step", "advice"), [("train", "use longer epochs"), ("mine", "before the loop")])
+def test_a_pause_inside_fit_gets_advice_that_a_keras_user_can_follow(monkeypatch, step, advice):
+    (finding,) = report_of(recorded(monkeypatch, *[step] * 51, 8, *[step] * 51)).findings
+    assert advice in finding.advice
+
+
 def test_a_pause_is_not_split_as_the_traced_gaps_were():
     traced = profile(1, ("mm", "MatMul", 0, 1), ("Conv2D", "Conv2D", 1, 11))
     traced.intervals.append(Interval("step", 3, 11 * MS, 12 * MS, graph=1))
