@@ -21,7 +21,10 @@ _MOST_BYTES, _MOST_TEXTS, _MOST_WEIGHTS = 1 << 26, 1000, 1 << 12  # of one array
 
 
 def of(adapter: KerasAdapter, model: Any, arguments: Mapping[str, Any]) -> dict[str, int]:
-    """A checksum for each part of a call, under the name by which a change in that part is reported."""
+    """A checksum for each part of a call, under the name by which a change in that part is reported.
+
+    Snapshots store these. So anything more to compare gets a new name, which an earlier snapshot just lacks.
+    """
     weights = (adapter.tf_variable(each) for each in (model.weights if model.built else ()))
     optimizers = [each for each in vars(model).values() if isinstance(each, adapter.optimizers)]
     callbacks = _callbacks(arguments.get("callbacks"))
@@ -60,9 +63,8 @@ def _hyperparameters(callback: Any) -> Any:
     if is_callback(callback, "LearningRateScheduler") and inspect.isfunction(schedule := callback.schedule):
         given = [*inspect.getclosurevars(schedule).nonlocals.values(), *(schedule.__defaults__ or ())]
         return [each for each in given if isinstance(each, int | float)]
-    values = getattr(
-        getattr(vars(callback).get("trial"), "hyperparameters", None), "values", None
-    )  # KerasTuner
+    trial = vars(callback).get("trial")  # KerasTuner's callback has one.
+    values = getattr(getattr(trial, "hyperparameters", None), "values", None)
     return values if isinstance(values, dict) else None
 
 
