@@ -21,6 +21,16 @@ from launcher.task.tracing.pace import disturbance
 from launcher.task.tracing.sampling import LONGEST_WINDOW_S
 
 _MOST_BYTES = 12_000_000
+_CLOCK_READINGS = 3  # The thread may be preempted during one.
+
+
+def record_wall_clock() -> None:
+    """Ties the profile's times to the wall clock. On a busy machine the profiler starts milliseconds late."""
+    import tensorflow as tf
+
+    for _ in range(_CLOCK_READINGS):
+        with tf.profiler.experimental.Trace(xspace.CLOCK_EVENT, ns=time.time_ns()):
+            pass
 
 
 class Profiler:
@@ -43,6 +53,7 @@ class Profiler:
             session = self._new_session()
             self._began_ns = time.time_ns()
             session.start(self._folder, {"host_tracer_level": 2, "python_tracer_level": 0})
+            record_wall_clock()
             self._session, disturbance.is_profiling = session, True
             disturbance.count += 1
             self._call_native(table.RECORD_ALLOCATIONS)

@@ -13,6 +13,7 @@ from launcher.task.tracing.sampling import MAX_OPS
 from launcher.task.tracing.step_stats import op_type, task_of
 from launcher.timing.stretches import within
 
+CLOCK_EVENT = "WallClock"
 _OP = re.compile(r"([^\s:]+):(?!\d)(\w+)")  # A collective's waits are called `ReceiveValue:0` and the like.
 _COMPILED_FUNCTION = re.compile(r"(__inference_(\S+)_\d+):\1")
 _COMPILED = "XlaLaunch"
@@ -28,11 +29,13 @@ _MARKERS = _ASYNC_START, _ASYNC_DONE, _ALLOCATION, _NEXT_JOB, _RUNS_XLA
 
 
 def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int) -> Profile:
-    """Parses a profile. The two times are for releases such as 2.16, whose profiles have none."""
+    """Parses a profile. The two times enclose it, for releases such as 2.16, whose profiles have none."""
     planes = {plane.name: plane for plane in table.XSPACE.get().FromString(data).planes}
     if environment := planes.get("Task Environment"):
         times = _stats(environment, environment)
         origin_ns, end_ns = times["profile_start_time"], times["profile_stop_time"]
+    elif host := planes.get("/host:CPU"):
+        origin_ns = max([origin_ns, *_earliest_origins(host)])
     profile = Profile(window, origin_ns // 1000, end_ns // 1000, [], [], [])
     gpus = [plane for name, plane in planes.items() if name.startswith("/device:GPU:")]
     profile.used_gpu = any(line.events for plane in gpus for line in plane.lines)
@@ -48,6 +51,14 @@ def to_profile(data: bytes, window: int, task: str, origin_ns: int, end_ns: int)
         profile.end = profile.ops[MAX_OPS].start
         del profile.ops[MAX_OPS:]
     return profile
+
+
+def _earliest_origins(plane: Any) -> Iterator[int]:
+    """Lower bounds on when the profile began. Each clock event began after the time that it carries."""
+    keys = {key for key, each in plane.event_metadata.items() if each.name == CLOCK_EVENT}
+    for line in plane.lines:
+        for event in (event for event in line.events if event.metadata_id in keys):
+            yield int(_stats(plane, event)["ns"]) - line.timestamp_ns - event.offset_ps // 1000
 
 
 def _read_plane(plane: Any, origin_ns: int, task: str, profile: Profile) -> None:
