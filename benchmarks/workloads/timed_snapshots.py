@@ -3,25 +3,27 @@
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import ordinary_jobs
 
-from launcher.task.workers.snapshot_store import SnapshotStore
+from launcher.task.workers.snapshot_store import Encode, SnapshotStore
 
 spent: list[float] = []
 sizes: list[int] = []
 save = SnapshotStore.save
 
 
-def timed_save(store: SnapshotStore, number: int, encode: Callable[[], bytes], spent_s: float) -> None:
+def timed_save(store: SnapshotStore, number: int, encode: Encode, spent_s: float) -> None:
     """It waits until the snapshot is on the launcher's disk."""
 
-    def measured() -> bytes:
-        sizes.append(len(data := encode()))
-        return data
+    def measured() -> Iterator[bytes]:
+        sizes.append(0)
+        for part in encode():
+            sizes[-1] += len(part)
+            yield part
 
     began = time.monotonic()
     save(store, number, measured, spent_s)

@@ -1,6 +1,7 @@
 """A snapshot of a `fit`, as MessagePack. It is stored data: add fields with defaults, and rename none."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -45,6 +46,16 @@ class Snapshot(msgspec.Struct, kw_only=True):
 
 class _Version(msgspec.Struct):
     format: int
+
+
+def encode(snapshot: Snapshot) -> Iterator[bytes]:
+    """The snapshot's bytes, one variable at a time, so that a large model is never in memory twice."""
+    fields = msgspec.structs.asdict(snapshot)
+    variables = fields.pop("variables")
+    # The last byte is the empty map, which gives way to the header of a map with all of the variables.
+    yield msgspec.msgpack.encode(fields | {"variables": {}})[:-1] + b"\xdf" + len(variables).to_bytes(4)
+    for name_and_array in variables.items():
+        yield from map(msgspec.msgpack.encode, name_and_array)
 
 
 def decode(data: bytes) -> Snapshot:

@@ -378,13 +378,17 @@ class KeyValue(Message):
 
 
 class SaveSnapshot(Message):
-    """From the lead: a piece of the snapshot of a call of `fit`. The answer has no data."""
+    """From the lead: a piece of the snapshot of a call of `fit`. The answer has no data.
+
+    A piece at offset 0 begins a new file. A lead that shares the disk may fill it, and send only the end.
+    """
 
     number: int
     offset: int
     data: bytes = b""
     is_last: bool = False
     problem: str = ""
+    path: str = ""  # of that file, in the answer
 
 
 class LoadSnapshot(Message):

@@ -1,8 +1,10 @@
 """The lead's snapshots, kept in the run folder, where they outlive its host."""
 
 import contextlib
+import errno
 import os
 import shutil
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +23,7 @@ class Snapshots:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._thread = folder, ThreadPoolExecutor(1)
+        self._partial = folder.snapshots / "partial"
 
     def take(self, message: SaveSnapshot | LoadSnapshot, reply: Callable[[Message], None]) -> None:
         self._thread.submit(
@@ -29,14 +32,14 @@ class Snapshots:
 
     def close(self, are_needed: bool) -> None:
         self._thread.shutdown()
-        with contextlib.suppress(OSError):
-            self._partial.unlink()
+        self._remove_partial()
         if not are_needed:
             shutil.rmtree(self._folder.snapshots, ignore_errors=True)
 
-    @property
-    def _partial(self) -> Path:
-        return self._folder.snapshots / "partial"
+    def _remove_partial(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in self._folder.snapshots.glob("partial*"):  # A killed launcher may have left one.
+                path.unlink()
 
     def _path(self, number: int) -> Path:
         return self._folder.snapshots / f"fit-{number}.msgpack"
@@ -44,9 +47,15 @@ class Snapshots:
     def _save(self, piece: SaveSnapshot) -> SaveSnapshot:
         answer = SaveSnapshot(piece.number, piece.offset, task=piece.task)
         try:
-            self._folder.snapshots.mkdir(0o700, exist_ok=True)
+            if not piece.offset:
+                self._remove_partial()
+                self._folder.snapshots.mkdir(0o700, exist_ok=True)
+                # No other disk has a file of this name, and no earlier lead still writes to it.
+                self._partial = self._folder.snapshots / f"partial-{uuid.uuid4().hex}"
+                answer.path = os.path.abspath(self._partial)
             with open(self._partial, "r+b" if piece.offset else "wb", opener=private) as file:
-                file.seek(piece.offset)
+                if file.seek(0, os.SEEK_END) != piece.offset:
+                    raise OSError(errno.EIO, "a part of it is missing")
                 file.write(piece.data)
                 if piece.is_last:
                     file.flush()
@@ -55,8 +64,7 @@ class Snapshots:
                 self._prune(self._partial.replace(self._path(piece.number)))
         except OSError as error:
             answer.problem = error.strerror or repr(error)
-            with contextlib.suppress(OSError):
-                self._partial.unlink()
+            self._remove_partial()
         return answer
 
     def _load(self, wanted: LoadSnapshot) -> LoadSnapshot:

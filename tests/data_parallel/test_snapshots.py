@@ -127,6 +127,7 @@ def test_a_snapshot_of_format_1_opens():
     assert found.variables["weights 0"].value().shape == (3, 1)
     assert found.variables["optimizer 0"].value() == 15
     assert snapshots.decode_plain(found.callbacks[-1]["epoch"]) == [0, 1, 2]
+    assert snapshots.decode(b"".join(snapshots.encode(found))) == found
     with pytest.raises(ValueError, match="damaged"):
         snapshots.decode(data[:-1])
 

@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
 import tensorflow as tf
 
 from launcher.data_parallel import snapshots
@@ -248,10 +247,10 @@ class ResumableFit:
             },
         )
 
-        def encode() -> bytes:
+        def encode() -> Iterator[bytes]:
             snapshot.variables = {name: Array.of(internals.view(each)) for name, each in values.items()}
             snapshot.files |= callbacks.best_models()
-            return msgspec.msgpack.encode(snapshot)
+            return snapshots.encode(snapshot)
 
         self._store.save(self._number, encode, time.monotonic() - began)
         self._has_saved = True

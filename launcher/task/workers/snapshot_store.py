@@ -4,11 +4,12 @@ import _thread
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from launcher.records.protocol import LoadSnapshot, SaveSnapshot
 from launcher.task.channel import Channel
 
+Encode = Callable[[], Iterable[bytes]]
 _PIECE_BYTES = 1 << 20
 _SHARE_OF_TIME = 0.004  # The launcher and the agent work about as long again.
 _LEAST_PAUSE_S = 1
@@ -22,7 +23,7 @@ class SnapshotStore:
         self._saved: queue.SimpleQueue[SaveSnapshot] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[LoadSnapshot] = queue.SimpleQueue()
         channel.handlers[SaveSnapshot], channel.handlers[LoadSnapshot] = self._saved.put, self._loaded.put
-        self._waiting: dict[int, tuple[Callable[[], bytes], float]] = {}
+        self._waiting: dict[int, tuple[Encode, float]] = {}
         self._changed = threading.Condition()
         self._is_sending = False
         self._due = 0.0
@@ -32,7 +33,7 @@ class SnapshotStore:
         """Whether one more snapshot would keep their cost under 1% of the time."""
         return not self._is_sending and time.monotonic() >= self._due
 
-    def save(self, number: int, encode: Callable[[], bytes], spent_s: float) -> None:
+    def save(self, number: int, encode: Encode, spent_s: float) -> None:
         """Queues a snapshot. It replaces one of the same call of `fit` that has not been sent yet."""
         with self._changed:
             self._waiting[number] = encode, spent_s
@@ -65,7 +66,7 @@ class SnapshotStore:
                 encode, spent_s = self._waiting.pop(number := next(iter(self._waiting)))
             began = time.monotonic()
             try:
-                problem = self._send(number, encode())
+                problem = "" if self._write_to_shared_disk(number, encode) else self._send(number, encode)
             except Exception as error:  # such as too little memory
                 problem = repr(error)
             del encode
@@ -76,10 +77,27 @@ class SnapshotStore:
             now = time.monotonic()
             self._due = now + max(_LEAST_PAUSE_S, (spent_s + now - began) / _SHARE_OF_TIME)
 
-    def _send(self, number: int, data: bytes) -> str:
-        for offset in range(0, len(data), _PIECE_BYTES):
-            end = offset + _PIECE_BYTES
-            self._channel.send(SaveSnapshot(number, offset, data[offset:end], end >= len(data)))
-            if problem := self._saved.get().problem:
-                return problem
-        return ""
+    def _write_to_shared_disk(self, number: int, encode: Encode) -> bool:
+        """Fills the launcher's file directly, which is several times as fast. False if it is out of reach."""
+        try:
+            with open(self._ask(SaveSnapshot(number, 0)).path, "r+b") as file:
+                length = sum(map(file.write, encode()))
+        except OSError:
+            return False
+        return not self._ask(SaveSnapshot(number, length, is_last=True)).problem
+
+    def _send(self, number: int, encode: Encode) -> str:
+        """Returns why the snapshot could not be kept, or nothing."""
+        offset, unsent = 0, bytearray()
+        for part in encode():
+            unsent += part
+            while len(unsent) > _PIECE_BYTES:
+                if problem := self._ask(SaveSnapshot(number, offset, bytes(unsent[:_PIECE_BYTES]))).problem:
+                    return problem
+                offset += _PIECE_BYTES
+                del unsent[:_PIECE_BYTES]
+        return self._ask(SaveSnapshot(number, offset, bytes(unsent), is_last=True)).problem
+
+    def _ask(self, piece: SaveSnapshot) -> SaveSnapshot:
+        self._channel.send(piece)
+        return self._saved.get()
