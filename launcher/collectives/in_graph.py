@@ -1,7 +1,7 @@
 """A step's sums. Each is an op that calls back into Python, where the group adds it up."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,7 @@ from launcher.partition.resharding import Resharder
 from launcher.records.op_names import SUM_EVENT, SUM_NAME
 
 _group: Group | None = None
+_after_first_sum: list[Callable[[], object]] = []
 
 
 def all_reduce(into: Resharder, vector: Tensor) -> Tensor:
@@ -23,10 +24,13 @@ def all_reduce(into: Resharder, vector: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def summing_over(group: Group) -> Iterator[None]:
-    """Has steps sum over this group. Outside the block, a sum returns its input."""
+def summing_over(group: Group, after_first_sum: Callable[[], object] | None = None) -> Iterator[None]:
+    """Has steps sum over this group. Outside the block, a sum returns its input.
+
+    The workers have just met when `after_first_sum` is called, so a collective there holds none of them up.
+    """
     global _group
-    _group = group
+    _group, _after_first_sum[:] = group, [after_first_sum] if after_first_sum else []
     try:
         yield
     except tf.errors.OpError as error:
@@ -34,7 +38,7 @@ def summing_over(group: Group) -> Iterator[None]:
             group.is_broken = True
         raise
     finally:
-        _group = None
+        _group, _after_first_sum[:] = None, []
 
 
 def on_devices() -> DeviceSums | None:
@@ -48,6 +52,8 @@ def _sum(vector: Any) -> Any:
     total, out = internals.empty(len(own), vector.dtype)
     with tf.profiler.experimental.Trace(SUM_EVENT, bytes=own.nbytes):
         _group.all_reduce(own, out)
+    if _after_first_sum:
+        _after_first_sum.pop()()
     return total
 
 

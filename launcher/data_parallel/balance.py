@@ -1,5 +1,6 @@
 """Splitting each batch by the workers' measured speeds. It changes nothing but the rounding."""
 
+import collections
 import itertools
 import os
 import statistics
@@ -12,6 +13,8 @@ from launcher.collectives.group import Group
 
 _LEAST_STEPS = 2  # between two measurements
 _LEAST_S, _LEAST_S_BETWEEN_HOSTS = 0.05, 0.25  # likewise
+_WARM_UP_STEPS = 3  # The lead alone traces, and takes a snapshot, during the first ones.
+_MOST_SAMPLES = 1000  # Steps that sum on GPUs are never measured.
 _LEAST_STEP_S = 0.005  # Below this, fixed costs outweigh the rows.
 _LEAST_GAIN = 0.04  # of a step's time
 _UNITS = 16  # The mean share, in units. Shares are whole units, so that the same shapes recur.
@@ -30,7 +33,7 @@ class Stopwatch:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._samples: list[tuple[float, int]] = []
+        self._samples = collections.deque[tuple[float, int]](maxlen=_MOST_SAMPLES)
         self._last = 0.0, 0.0  # when the last step's computing began and ended
 
     def start(self) -> None:
@@ -50,7 +53,7 @@ class Stopwatch:
     def all_gather(self) -> list[Timing]:
         """Each worker's Timing since the last call. All workers call it together."""
         (seconds, rows), longest_s = statistics.median_low(self._samples), max(self._samples)[0]
-        self._samples = []
+        self._samples.clear()
         table = self._group.all_gather_ints([int(seconds * 1e6) + 1, rows, int(longest_s * 1e6)]).tolist()
         return [Timing(median / 1e6, rows, longest / 1e6) for median, rows, longest in table]
 
@@ -65,14 +68,14 @@ class Balance:
         self.workers, self._least_s = workers, _LEAST_S_BETWEEN_HOSTS if spans_hosts else _LEAST_S
         self._units = [_UNITS] * workers
         self._known = set(enumerate(self._units))
-        self._steps, self._since = 0, time.monotonic()
+        self._steps, self._since = -_WARM_UP_STEPS, time.monotonic()
         self._wasted_s, self._move_s, self._is_move_new = 0.0, _FIRST_GUESS_S, False
 
     def bounds(self, total: int) -> list[tuple[int, int]]:
         return _bounds(self._units, total)
 
     def is_due(self) -> bool:
-        """Whether to measure after the step that is about to begin."""
+        """Whether to measure during the step that is about to begin."""
         self._steps += 1
         return self._steps >= _LEAST_STEPS and time.monotonic() - self._since >= self._least_s
 

@@ -40,7 +40,7 @@ class Run(NamedTuple):
     settings: tuple[bool, bool]  # determinism, and TensorFloat-32
     freed: list[int]  # the numbers of objects that the worker may drop
     has_update: bool
-    measures: bool  # After the step, the workers all-gather their timings.
+    measures: bool  # The workers all-gather the timings of their earlier steps.
 
 
 class Compare(NamedTuple):

@@ -179,7 +179,9 @@ class Lead:
         on_done: Callable[[list[Any]], None],
     ) -> None:
         """Runs the step on the group. `on_done` gets the outputs, after which a loss does not repeat it."""
-        bounds, measures = scatter.bounds if scatter else self._bounds(total), self._balance.is_due()
+        bounds = scatter.bounds if scatter else self._bounds(total)
+        # The report takes the bytes of a program's first run, so no timings travel in that one.
+        measures = self._balance.is_due() and self._replicas.has(variant.own)
         self._start_workers(group, step, variant, arguments, bounds, scatter, measures)
         self._stopwatch.start()
         self.flush()
@@ -193,15 +195,14 @@ class Lead:
         ]
         restored = variant.at_risk if self._generations.outlives_a_loss else ()
         before = group.bytes_summed
-        with self._replicas.stepping(step, restored), in_graph.summing_over(group):
+        rebalance = (lambda: self._balance.observe(self._stopwatch.all_gather())) if measures else None
+        with self._replicas.stepping(step, restored), in_graph.summing_over(group, rebalance):
             began, waited_s = time.monotonic(), group.waited_s
             on_done(step.run(variant, Place(*bounds[0], total, 0, group.size), own))
             self._graph_s, self._sums_s = time.monotonic() - began, group.waited_s - waited_s
         self._stopwatch.stop(bounds[0][1], prepared.result().span if prepared else (0, 0))
         self.steps.report_run(variant, group.size, total, group.bytes_summed - before)
-        if measures:
-            self._balance.observe(self._stopwatch.all_gather())
-        elif variant.others.has_checks:
+        if variant.others.has_checks:
             group.barrier()
         self._after_step(group, step)
 

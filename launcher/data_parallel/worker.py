@@ -87,12 +87,10 @@ class _Worker:
         if executable.program.draws:
             executable.draws = tf.constant(run.draws)
         self._stopwatch.start()
-        with in_graph.summing_over(self._group):
+        with in_graph.summing_over(self._group, self._stopwatch.all_gather if run.measures else None):
             executable(run.place, arguments)
         self._stopwatch.stop(run.place.end - run.place.begin, prepared.span)
-        if run.measures:
-            self._stopwatch.all_gather()
-        elif executable.program.has_checks:
+        if executable.program.has_checks:
             self._group.barrier()
 
     def _update(self, update: commands.Update) -> None:
