@@ -36,28 +36,29 @@ class Gain(NamedTuple):
     with_all_cores: float  # the same figure for one process with the cores of all workers on the lead's host
     neighbours: int  # the number of workers on the lead's host
     parts: Parts  # of the main step
-    outside_us: float  # for each of its calls: the script's Python, its input and other steps
+    outside_us: float  # for each call of a shared step: the script's Python, its input and other steps
 
 
 def estimate(
     shared: Iterable[Sharing], account: Account, traced: Mapping[str, Breakdown], hosts: Mapping[str, str]
 ) -> Gain | None:
     """The gain from sharing. None unless the first step was traced; other untraced ones gain nothing."""
-    found = []
+    found, all_calls = [], 0
     for sharing in shared:
-        step = traced.get(sharing.step) if sharing.step in account.steps else None
-        if step and (parts := _parts(sharing, step, hosts)):
-            found.append((parts, account.steps[sharing.step].in_loop.count, step))
+        tally = account.steps.get(sharing.step)
+        all_calls += (calls := tally.in_loop.count if tally else 0)
+        if tally and (step := traced.get(sharing.step)) and (parts := _parts(sharing, step, hosts)):
+            found.append((parts, calls, step))
         elif not found:
             return None
-    main, main_calls, step = found[0]
+    main, _, step = found[0]
     neighbours = sum(hosts.get(task) == hosts.get(account.task) for task in _workers(step.typical))
     loop_us = sum(account.micros.values())
     outside_us = max(0, loop_us - sum(parts.shared * calls for parts, calls, _ in found))
     alone_us = outside_us + sum((parts.split + parts.repeated) * calls for parts, calls, _ in found)
     saved_us = sum(parts.threaded * calls for parts, calls, _ in found) * (1 - 1 / neighbours)
     return Gain(
-        alone_us / loop_us, alone_us / (alone_us - saved_us), neighbours, main, outside_us / main_calls
+        alone_us / loop_us, alone_us / (alone_us - saved_us), neighbours, main, outside_us / all_calls
     )
 
 

@@ -116,14 +116,14 @@ def test_what_the_lead_does_alone_counts_by_its_traced_time(alone_ms, share):
     assert [each.text for each in report.findings] == said * (share < 1)
 
 
-def estimated(own, other, graph_ms=90, sums_ms=10, plumbing_ms=6, host="b", share=1, **more):
+def estimated(own, other, *events, graph_ms=90, sums_ms=10, plumbing_ms=6, host="b", share=1, **more):
     """A plain call takes 4 ms beside the graph and the plumbing. `adam` is the optimiser's op."""
     planned = Shrunk([Planned(LEAD, "script", "a", True), Planned(PEER, "steps", host, False)], {}, time=2)
     graph = Graph(1, {"MatMul": [], SUM[0]: ["MatMul"]}, {}, {}, [], {"adam": -1}, task=LEAD, time=3)
     lead_time = LeadTime(100, *(100_000 * ms for ms in (graph_ms, sums_ms, plumbing_ms)))
     plain = steps(graph_ms + plumbing_ms + 4, lead_time=lead_time, **more)
     profiles = profile(200, *own), profile(200, *other, task=PEER)
-    return report_of(planned, graph, plain, sharing(share, workers=2), *profiles)
+    return report_of(planned, graph, plain, sharing(share, workers=2), *profiles, *events)
 
 
 def step_of(rows_ms=70, sum_ms=10, update_ms=10, kind="Tanh"):
@@ -190,6 +190,13 @@ def test_sharing_that_does_not_pay_says_why(ops, more, text, cause, advice):
     assert finding.text.startswith(f"One process {text}")
     assert f"own rows, and {cause}" in finding.evidence
     assert advice in finding.advice
+
+
+def test_the_python_around_other_folds_is_not_charged_to_one_folds_steps():
+    fold = steps(4, "fold 2", python_ms=400), sharing(1, "fold 2", workers=2)
+    report = estimated(step_of(), step_of(), *fold, python_ms=400)
+    (finding,) = (each for each in report.findings if each.kind == "sharing_does_not_pay")
+    assert "and 404 ms on the lead's" in finding.evidence
 
 
 def test_slow_input_is_not_blamed_on_sharing():
