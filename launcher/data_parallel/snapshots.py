@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -29,6 +29,11 @@ class Array(msgspec.Struct, array_like=True):
         return np.frombuffer(self.data, tf.as_dtype(self.dtype).as_numpy_dtype).reshape(self.shape).copy()
 
 
+class Appended(NamedTuple):
+    offset: int
+    data: bytes
+
+
 class Snapshot(msgspec.Struct, kw_only=True):
     format: int
     identity: dict[str, int]  # a checksum of each part of the `fit` that a resumed call must match
@@ -37,9 +42,10 @@ class Snapshot(msgspec.Struct, kw_only=True):
     stops: bool  # `stop_training`
     logs: bytes  # of that step or epoch. This and the other bytes are as from `encode_plain`.
     variables: dict[str, Array]
-    callbacks: list[dict[str, bytes]]  # the attributes of each that have changed
+    callbacks: list[dict[str, bytes]]  # what each has changed, as `callback_state.py` names it
     files: dict[int, bytes] = {}  # by callback: its log, or its best model
     saved: list[bytes] = []  # paths of the other models that callbacks have saved, once the call has ended
+    appended: dict[bytes, Appended] = {}  # by path: what callbacks have added to the end of a file
     random: bytes = b""
     draws: dict[str, dict[int, Array]] = {}  # the counters of each graph's random ops
 

@@ -5,10 +5,12 @@ import os
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 from harness import ENDLESS, JOBS, LAUNCH, ROOT, SPECS, wait_for
+from once_programs import assert_alike, script
 from two_hosts import FIRST, ON_HOSTS, SECOND, needs_slurm, say, spec
 
 pytestmark = ON_HOSTS
@@ -51,6 +53,27 @@ def test_the_time_limit_gives_scripts_their_grace_period(work):
     say("scontrol", "update", f"JobId={say('squeue', '--noheader', '--me', '--format=%i')}", "EndTime=now+1")
     assert run.ends(143, within=90).report["status"] == "interrupted"
     assert all(run.log(name).endswith("saving\nsaved\n") for name in ("worker-0", "worker-1"))
+
+
+@needs_slurm
+@pytest.mark.exhaustive
+def test_a_fit_that_meets_the_time_limit_goes_on_from_its_very_step(work):
+    job = script("""
+        def count(batch, logs):
+            print("step", model.optimizer.iterations.numpy(), file=sys.stderr, flush=True)
+            time.sleep(os.environ.get("LAUNCH_ATTEMPT") == "0")
+        model = made(keras.layers.Dense(8, "tanh"), keras.layers.Dropout(0.1), rate=0.01)
+        counting = keras.callbacks.LambdaCallback(on_train_batch_end=count)
+        history = model.fit(X, Y, 8, 50, 0, [counting], shuffle=False).history
+        tell(**history, kernel=model.get_weights()[0])
+    """)
+    plain = work.start([sys.executable, path := work.write("job.py", job)])
+    run = work.launch(spec("slurm", "worker", "data_parallel: true"), path).until("step 2")
+    say("scontrol", "update", f"JobId={say('squeue', '--noheader', '--me', '--format=%i')}", "EndTime=now+1")
+    run.ends(143, within=90)
+    resumed = assert_alike(plain, work.command("--resume", run.folder))
+    steps = re.findall(r"^step (\d+)$", run.stderr + resumed.stderr, re.MULTILINE)
+    assert list(map(int, steps)) == list(range(1, 151))
 
 
 @needs_slurm

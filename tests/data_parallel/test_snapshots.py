@@ -1,8 +1,8 @@
 """A script that is lost starts again, and each `fit` goes on where it was."""
 
 import collections
-import json
 import signal
+import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from once_programs import SHARED, assert_as_under_python, script
+from once_programs import SHARED, assert_alike, assert_as_under_python, script
 
 from launcher.data_parallel import snapshots
 from launcher.internals.keras3 import KerasAdapter
@@ -47,19 +47,25 @@ STAGES = """
     model = made(keras.layers.Dense(4, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2))
     K, found = keras.callbacks, {}
     best = K.ModelCheckpoint(f"{folder}/best.keras", save_best_only=True)
+    notes, lowest = open(f"{folder}/notes.txt", "w"), np.inf
+    def note(epoch, logs):
+        global lowest
+        lowest = min(lowest, logs["loss"])
+        print(lowest, file=notes, flush=True)
     inputs = [dict(x=X, y=Y, batch_size=7), dict(x=rows), dict(x=rows.repeat(), steps_per_epoch=3)]
     for stage, data in enumerate(inputs):
         model.compile(keras.optimizers.Adam(0.1 / (stage + 1)), "mse", metrics=["mae"])
         own, stopping = Own(stage), K.EarlyStopping(patience=3, restore_best_weights=True)
         callbacks = [best, K.CSVLogger(f"{folder}/log{stage}.csv"), K.ReduceLROnPlateau(patience=1)]
         saving = K.LambdaCallback(on_epoch_end=lambda *_: model.save_weights(f"{folder}/[last].weights.h5"))
-        callbacks += [stopping, own, saving]
+        callbacks += [stopping, own, saving, K.LambdaCallback(on_epoch_end=note)]
         history = model.fit(**data, validation_data=(X[:9], Y[:9]), epochs=6, callbacks=callbacks, verbose=0)
         with open(f"{folder}/log{stage}.csv") as file:
             log = [list(map(float, row)) for row in list(csv.reader(file))[1:]]
         own = dict(history.history, seen=own.seen, draws=[*own.draws.values()], log=log, best=stopping.best)
         found |= {f"{name} {stage}": each for name, each in own.items()}
     loaded = keras.models.load_model(best.filepath)
+    found["notes"] = np.loadtxt(notes.name)
     tell(**found, kernel=model.get_weights()[0], best=loaded.evaluate(X, Y, verbose=0))
 """
 
@@ -75,19 +81,18 @@ def test_stages_with_callbacks_end_as_with_no_fault(work):
 
 
 UNSEEDED = """
-    import keras, numpy as np, os, signal, sys, json, tensorflow as tf
+    import keras, numpy as np, os, signal, sys, tensorflow as tf
     x = np.random.default_rng().normal(size=(40, 3)).astype("float32") + float(os.environ.get("SHIFT", 0))
     x = tf.random.shuffle(x + tf.random.normal(x.shape)).numpy()
     assert len({float(tf.random.uniform([], dtype=tf.float64)) for _ in range(2100)}) == 2100
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    steps = []
     def count(batch, logs):
-        steps.append(int(model.optimizer.iterations.numpy()))
-        if steps[-1] == 7 and "STOP" in os.environ:
-            os.kill(os.getpid(), signal.SIGTERM)
+        print(step := int(model.optimizer.iterations.numpy()), flush=True)
+        if step == 7 and "STOP" in os.environ:
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)  # as at Slurm's time limit
     model.fit(x, x.sum(1), 8, int(sys.argv[1]), 0, [keras.callbacks.LambdaCallback(on_train_batch_end=count)])
-    print(json.dumps(steps))
     sys.exit(3)
 """
 
@@ -99,11 +104,43 @@ def test_a_signal_saves_the_very_step_and_a_resume_honours_changes(work):
     assert signal.SIGTERM.name in first.report["failure"]["reason"]
     spec = work.path / "spec0.yaml"
     longer = work.command("--resume", first.folder, spec, job, 3).ends(3)
-    assert json.loads(longer.stdout) == list(range(8, 16))
+    assert list(map(int, longer.stdout.split())) == list(range(8, 16))
     assert "fit number 1 goes on after step 2 of epoch 2" in longer.stderr
     changed = work.command("--resume", first.folder, env={"SHIFT": "1"}).ends(3)
-    assert json.loads(changed.stdout) == list(range(1, 16))
+    assert list(map(int, changed.stdout.split())) == list(range(1, 16))
     assert "since there is a change in the data" in changed.stderr
+
+
+POLITE = """
+    import signal
+
+    is_told = False
+    def handle(*_):
+        global is_told
+        is_told = True
+
+    class Polite(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            signal.signal(signal.SIGUSR1, handle)
+        def on_train_batch_end(self, batch, logs=None):
+            if self.model.optimizer.iterations.numpy() == 5 and os.environ.get("LAUNCH_ATTEMPT") == "0":
+                signal.raise_signal(signal.SIGUSR1)
+            self.model.stop_training = is_told
+
+    model = made()
+    history = model.fit(X, Y, 8, 4, 0, [Polite()], shuffle=False).history
+    if is_told:
+        sys.exit(3)
+    tell(**history, kernel=model.get_weights()[0])
+"""
+
+
+@pytest.mark.thorough
+def test_a_fit_that_the_script_stops_on_a_signal_trains_on_when_it_is_resumed(work):
+    job = work.write("job.py", script(POLITE))
+    plain = work.start([sys.executable, job])
+    resumed = assert_alike(plain, work.command("--resume", work.launch(SHARED, job).ends(3).folder))
+    assert "goes on after step 2 of epoch 2" in resumed.stderr
 
 
 def test_trials_that_differ_only_in_a_map_a_schedule_or_a_tuners_values_are_told_apart():

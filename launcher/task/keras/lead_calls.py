@@ -81,7 +81,7 @@ def install(adapter: KerasAdapter) -> None:
             return original(model, *args, **kwargs)
         files.on_write = _state.fit.saved.add
         try:
-            with _state.fit.saving_on_signals():
+            with _state.fit.signals.watching():
                 return original(model, *args, **kwargs)
         finally:
             _state.fit, files.on_write = None, lambda _: None

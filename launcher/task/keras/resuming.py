@@ -4,11 +4,9 @@ Keras's loop then runs from its first epoch with no step computed and no callbac
 kind of input to the right batch. At the snapshot's step, the state is restored.
 """
 
-import contextlib
 import functools
 import glob
 import os
-import signal
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,13 +20,16 @@ from launcher.internals import datasets
 from launcher.internals import tensorflow as internals
 from launcher.internals.hooks import Function
 from launcher.internals.keras3 import KerasAdapter
-from launcher.task.keras import batches, fit_state, identity, timing
+from launcher.task.keras import batches, callback_files, fit_state, identity, timing
+from launcher.task.keras.appended_files import AppendedFiles
+from launcher.task.keras.callback_state import CallbackStates
+from launcher.task.keras.fit_signals import FitSignals
 from launcher.task.keras.traced import TracedStep
 from launcher.task.workers.leading import Leading
 from launcher.task.workers.snapshot_store import SnapshotStore
+from launcher.text import listing
 
 _ENDS_ALWAYS_KEPT = 64  # calls; a script may make thousands of short ones
-_SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 
 class ResumableFit:
@@ -48,12 +49,13 @@ class ResumableFit:
         self._arguments, self._identity = arguments, identity.of(adapter, model, arguments)
         self._target = self._own_snapshot()  # the snapshot to resume from, until its step is reached
         self._listeners: Any = None
+        self._appended = AppendedFiles()
         self._epoch, self._step, self._steps = 0, 0, {"train": 0, "test": 0}
         self._lengths: dict[str, int] = {}  # in steps, of a whole pass over the data
         self._logs: Any = None
         self._skipped, self._has_saved = 0, False
         self._before_validation: dict[str, Any] | None = None
-        self._signal, self._is_asked = 0, False
+        self.signals = FitSignals(can_wait=lambda: not self._target)
 
     @property
     def is_skipping(self) -> bool:
@@ -93,8 +95,12 @@ class ResumableFit:
         elif event in ("test_begin", "test_end"):
             self._end_pass("test")
         target = self._target
-        if not target or (event == "epoch_begin" and self._epoch == target.epoch and target.step):
-            call()
+        if not target:
+            with self._appended.noting():
+                call()
+        elif event == "epoch_begin" and self._epoch == target.epoch and target.step:
+            with self._callbacks.called_while_skipping(), self._appended.noting():
+                call()
         if event == "train_batch_end":
             self._step += 1
             self._after_step(self._step, logs)
@@ -102,48 +108,14 @@ class ResumableFit:
             self._end_pass("train")
             self._before_validation = None
             self._after_step(None, logs)
-        elif event == "test_batch_end" and self._is_asked and self._before_validation:
+        elif event == "test_batch_end" and self.signals.is_asked and self._before_validation:
             self._save(self._step, self._before_validation)
-            self._obey_signal()
+            self.signals.obey()
 
     def before_validation(self) -> None:
         """Holds the variables' values, since validation resets the metrics. This copies no weight."""
         if not self._target:
             self._before_validation = self._values()
-
-    @contextlib.contextmanager
-    def saving_on_signals(self) -> Iterator[None]:
-        """Defers SIGINT and SIGTERM to the step's end and its snapshot. The script's handlers don't wait."""
-        before = {number: signal.getsignal(number) for number in _SIGNALS}
-
-        def handle(number: int, frame: Any) -> None:
-            own, was_asked, self._is_asked = before[signal.Signals(number)], self._is_asked, True
-            if own != _SIGNALS[signal.Signals(number)] and callable(own):
-                own(number, frame)
-                return
-            self._signal = number
-            if was_asked or self._target:
-                self._obey_signal()
-
-        replaced = {number: own for number, own in before.items() if own not in (signal.SIG_IGN, None)}
-        for number in replaced:
-            signal.signal(number, handle)
-        try:
-            yield
-        finally:
-            for number, own in replaced.items():
-                if signal.getsignal(number) is handle:
-                    signal.signal(number, own)
-        if self._signal:
-            self._obey_signal()
-
-    def _obey_signal(self) -> None:
-        number, self._signal, self._is_asked = self._signal, 0, False
-        if number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if number:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
 
     def _own_snapshot(self) -> Snapshot | None:
         warn = self._leading.notices.warn
@@ -183,12 +155,14 @@ class ResumableFit:
 
     def _begin(self, call: Function) -> None:
         if self._target:
-            fit_state.discard_backups(self._listeners.callbacks)
+            callback_files.discard_backups(self._listeners.callbacks)
         call()
         if self._target:
             self._adapter.forget_backup(self.model)
-        self._callbacks = fit_state.CallbackStates(self._listeners.callbacks)
-        self._bests = self._callbacks.bests
+        self.signals.wrap_handlers()
+        self._callbacks = CallbackStates(self._adapter, self.model, self._listeners.callbacks)
+        self._files = callback_files.CallbackFiles(self._callbacks.kept)
+        self._bests = self._files.bests
 
     def _after_step(self, step: int | None, logs: Any) -> None:
         """Restores or saves a snapshot, if one is due at the end of this step or, with None, of the epoch."""
@@ -199,16 +173,26 @@ class ResumableFit:
             return
         self._logs, is_kept = logs, self._number <= _ENDS_ALWAYS_KEPT
         # A model that is saved as the best must be known as such, or a worse one could replace it.
-        bests, self._bests = self._bests, self._callbacks.bests
+        bests, self._bests = self._bests, self._files.bests
         is_first_or_last = is_kept and (not self._has_saved or self._is_last(step))
-        if self._is_asked or is_first_or_last or bests != self._bests or self._store.is_due:
+        is_due = is_first_or_last or bests != self._bests or self._store.is_due
+        if self.signals.is_asked or (is_due and not self._is_cut_short):
             self._save(step, self._values())
-        if self._is_asked:
-            self._obey_signal()
+        if self.signals.is_asked:
+            self.signals.obey()
+
+    @property
+    def _is_cut_short(self) -> bool:
+        """Whether the script stops training because of a signal. Then a resumed run is to train on."""
+        return bool(self.model.stop_training) and self.signals.has_reached_script
+
+    @property
+    def _stops(self) -> bool:
+        return bool(self.model.stop_training) and not self._is_cut_short
 
     def _is_last(self, step: int | None) -> bool:
         is_last_epoch = self._epoch + 1 >= self._arguments.get("epochs", 1)
-        return step is None and (self.model.stop_training or is_last_epoch)
+        return step is None and (self._stops or is_last_epoch)
 
     def _variables(self) -> dict[str, Any]:
         graphs = self.traced["train"].graphs if "train" in self.traced else []
@@ -227,18 +211,19 @@ class ResumableFit:
         return {name: step for name, step in found.items() if isinstance(step, Step)}
 
     def _save(self, step: int | None, values: dict[str, Any]) -> None:
-        began, callbacks = time.monotonic(), self._callbacks
-        saved = [path for path in self.saved if os.path.exists(path) and not callbacks.is_checkpoint(path)]
+        began, files = time.monotonic(), self._files
+        saved = [path for path in self.saved if os.path.exists(path) and not files.is_checkpoint(path)]
         snapshot = Snapshot(
             format=snapshots.FORMAT,
             identity=self._identity,
             epoch=self._epoch,
             step=step,
-            stops=bool(self.model.stop_training),
+            stops=self._stops,
             logs=snapshots.encode_plain(self._logs) or snapshots.encode_plain({}) or b"",
             variables={},
-            callbacks=callbacks.attributes(),
-            files=callbacks.logs(),
+            callbacks=self._callbacks.changes(self.signals.scripts_handlers),
+            files=files.logs(),
+            appended=self._appended.parts(),
             saved=list(map(os.fsencode, saved)) if self._is_last(step) else [],
             random=fit_state.random_state() if self._is_input_native else b"",
             draws={
@@ -249,12 +234,12 @@ class ResumableFit:
 
         def encode() -> Iterator[bytes]:
             snapshot.variables = {name: Array.of(internals.view(each)) for name, each in values.items()}
-            snapshot.files |= callbacks.best_models()
+            snapshot.files |= files.best_models()
             return snapshots.encode(snapshot)
 
         self._store.save(self._number, encode, time.monotonic() - began)
         self._has_saved = True
-        if self._is_asked:
+        if self.signals.is_asked:
             self._store.flush()
 
     @property
@@ -270,8 +255,14 @@ class ResumableFit:
     def _restore(self, snapshot: Snapshot) -> None:
         self._target, self._logs, self._has_saved = None, snapshots.decode_plain(snapshot.logs), True
         fit_state.restore_variables(self._variables(), snapshot)
-        self._callbacks.restore(snapshot)
-        self._bests, self.model.stop_training = self._callbacks.bests, snapshot.stops
+        if lost := self._callbacks.restore(snapshot.callbacks):
+            self._leading.notices.warn(
+                f"warning: {listing(lost)} of this fit's callbacks could not be restored. Make such objects "
+                "before training begins, or keep numbers, text and arrays instead"
+            )
+        self._files.restore(snapshot.files)
+        self._appended.restore(snapshot.appended)
+        self._bests, self.model.stop_training = self._files.bests, snapshot.stops
         self.saved.update(map(os.fsdecode, snapshot.saved))
         fit_state.restore_random_state(snapshot.random)
         for name, step in self._steps_by_name().items():

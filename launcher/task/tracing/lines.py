@@ -28,6 +28,10 @@ def innermost(frames: Iterable[tuple[str, int | None]]) -> str:
     return next((f"{name}:{line or 0}" for path, line in frames if (name := _name_if_users(path))), "")
 
 
+def is_users(path: str) -> bool:
+    return bool(_name_if_users(path))
+
+
 @functools.cache
 def _name_if_users(path: str) -> str:
     is_installed = "site-packages/" in path or "dist-packages/" in path
