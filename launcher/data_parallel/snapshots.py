@@ -34,6 +34,11 @@ class Appended(NamedTuple):
     data: bytes
 
 
+class Stamp(NamedTuple):
+    size: int
+    modified_ns: int
+
+
 class Snapshot(msgspec.Struct, kw_only=True):
     format: int
     identity: dict[str, int]  # a checksum of each part of the `fit` that a resumed call must match
@@ -43,8 +48,12 @@ class Snapshot(msgspec.Struct, kw_only=True):
     logs: bytes  # of that step or epoch. This and the other bytes are as from `encode_plain`.
     variables: dict[str, Array]
     callbacks: list[dict[str, bytes]]  # what each has changed, as `callback_state.py` names it
-    files: dict[int, bytes] = {}  # by callback: its log, or its best model
-    saved: list[bytes] = []  # paths of the other models that callbacks have saved, once the call has ended
+    files: dict[int, bytes] = {}  # by callback: its CSV log
+    stamps: dict[bytes, Stamp | None] = {}  # by path: the models that callbacks have saved; None if kept
+    models: dict[bytes, bytes] = {}  # by path: the files of those that are kept
+    saved: list[bytes] = []  # paths of those that no ModelCheckpoint saved, once the call has ended
+    written: list[bytes] = []  # paths of the other files that callbacks have written
+    texts: dict[bytes, bytes] = {}  # parts of all these paths, by the script's name for them
     appended: dict[bytes, Appended] = {}  # by path: what callbacks have added to the end of a file
     random: bytes = b""
     draws: dict[str, dict[int, Array]] = {}  # the counters of each graph's random ops

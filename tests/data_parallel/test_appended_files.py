@@ -4,11 +4,12 @@ import builtins
 
 import pytest
 
+from launcher.task.keras import opened_files
 from launcher.task.keras.appended_files import AppendedFiles
 
 
 def append(files, path, text):
-    with files.noting(), path.open("a") as file:
+    with opened_files.watching(lambda name, _: files.note(name)), path.open("a") as file:
         file.write(text)
 
 

@@ -80,6 +80,43 @@ def test_stages_with_callbacks_end_as_with_no_fault(work):
     assert not (run.folder / ".launch-snapshots").exists()
 
 
+FOLDS = """
+    import glob, tempfile
+    kill, K, found = kill_at((1, 2), (2, 2)), keras.callbacks, {}
+    os.makedirs(fixed := f"fixed{'LAUNCH_ATTEMPT' in os.environ}", exist_ok=True)
+    out = tempfile.mkdtemp(dir=".")
+
+    def draw(epoch, logs):
+        np.save(f"{out}/loss{fold}-{epoch}.npy", logs["loss"])
+        kill((fold, epoch))
+
+    for fold in range(3):
+        model, rows = made(rate=0.01), slice(fold * 8, fold * 8 + 8)
+        callbacks = [
+            K.ModelCheckpoint(f"{fixed}/best.keras", "loss", save_best_only=True),
+            K.ModelCheckpoint(f"{out}/{fold}-{{epoch}}.weights.h5", save_weights_only=True),
+            K.BackupAndRestore(f"{fixed}/backup"),
+            K.CSVLogger(f"{out}/log.csv", append=True),
+            K.LambdaCallback(on_epoch_end=draw),
+        ]
+        model.fit(X[rows], Y[rows], 4, 4, 0, callbacks)
+        model.load_weights(f"{out}/{fold}-1.weights.h5")
+        found[f"first {fold}"] = model.get_weights()[0]
+        found[f"best {fold}"] = keras.models.load_model(f"{fixed}/best.keras").get_weights()[0]
+    losses = [np.load(each) for each in sorted(glob.glob(f"{out}/*.npy"))]
+    tell(**found, losses=losses, log=np.loadtxt(f"{out}/log.csv", delimiter=",", skiprows=1, usecols=(0, 1)))
+"""
+
+
+@pytest.mark.releases
+@pytest.mark.thorough
+def test_folds_find_their_own_files_under_one_name_and_in_a_new_folder(work):
+    run = assert_as_under_python(work, SHARED + "restarts: 2", script(KILLING) + textwrap.dedent(FOLDS))
+    assert "fit number 2 had finished" in run.stderr
+    assert "warning" not in run.stderr
+    assert "does not go on" not in run.stderr
+
+
 UNSEEDED = """
     import keras, numpy as np, os, signal, sys, tensorflow as tf
     x = np.random.default_rng().normal(size=(40, 3)).astype("float32") + float(os.environ.get("SHIFT", 0))

@@ -1,12 +1,8 @@
 """The lines that callbacks append to files. A script that starts again often empties those files first."""
 
-import builtins
 import contextlib
-import functools
-import io
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from launcher.data_parallel.snapshots import Appended
 
@@ -17,17 +13,9 @@ class AppendedFiles:
     def __init__(self) -> None:
         self._offsets: dict[bytes, int] = {}  # by path: its length before this fit's first line
 
-    @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        """Notes the files that are opened for appending. An audit hook would run inside `task/threads.py`."""
-        before = {module: module.open for module in (builtins, io)}
-        for module, own in before.items():
-            vars(module)["open"] = functools.partial(self._open, own)
-        try:
-            yield
-        finally:
-            for module, own in before.items():
-                vars(module)["open"] = own
+    def note(self, path: bytes) -> None:
+        if len(self._offsets) < _MOST_FILES:
+            self._offsets.setdefault(path, os.path.getsize(path))
 
     def parts(self) -> dict[bytes, Appended]:
         found = {}
@@ -49,10 +37,3 @@ class AppendedFiles:
                 is_kept = bool(kept) and data.startswith(kept)
                 file.write(data[len(kept) :] if is_kept else data)
                 self._offsets[path] = offset if is_kept else end
-
-    def _open(self, original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        opened = original(file, mode, *args, **kwargs)
-        is_named = isinstance(file, str | bytes | os.PathLike)
-        if "a" in mode and is_named and len(self._offsets) < _MOST_FILES and os.path.isfile(file):
-            self._offsets.setdefault(os.fsencode(file), os.path.getsize(file))
-        return opened

@@ -1,45 +1,62 @@
-"""The files of Keras's own callbacks in a snapshot: CSV logs and best models."""
+"""The files that a fit's callbacks write, in a snapshot and back."""
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from launcher.data_parallel.snapshots import Snapshot
 from launcher.internals.keras3 import is_callback
-from launcher.task.workers import files
+from launcher.task.keras import renamed_paths, saved_models
+from launcher.task.keras.appended_files import AppendedFiles
+from launcher.task.keras.callback_state import CallbackStates
+
+_MOST_WRITTEN = 10_000
 
 
 class CallbackFiles:
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._callbacks = callbacks
+    def __init__(self) -> None:
+        self.models = saved_models.SavedModels()
+        self._appended = AppendedFiles()
+        self._written: set[bytes] = set()
 
-    @property
-    def bests(self) -> list[Any]:
-        return [each.best for each in self._callbacks if _saves_best(each)]
+    def on_open(self, path: bytes, mode: str) -> None:
+        if "a" in mode:
+            self._appended.note(path)
+        elif len(self._written) < _MOST_WRITTEN:
+            self._written.add(path)
 
-    def logs(self) -> dict[int, bytes]:
-        return _read(
-            {at: each.filename for at, each in enumerate(self._callbacks) if is_callback(each, "CSVLogger")}
-        )
+    def save(self, snapshot: Snapshot, callbacks: CallbackStates, has_finished: bool) -> Callable[[], None]:
+        """Fills the snapshot's fields. What it returns adds the models' contents, and may be called later."""
+        self.models.forget_backups(callbacks.all)
+        kept = self.models.to_keep(callbacks.kept)
+        snapshot.files, snapshot.appended = _logs(callbacks.kept), self._appended.parts()
+        snapshot.written = list(self._written)
+        snapshot.stamps = self.models.stamps | dict.fromkeys(kept)
+        if has_finished:
+            snapshot.saved = list(filter(saved_models.files_of, self.models.by_own_code(callbacks.kept)))
+        if paths := [*snapshot.written, *snapshot.stamps, *snapshot.appended]:
+            snapshot.texts = renamed_paths.parts_of(paths, callbacks.texts())
+        models = saved_models.opened(kept)
 
-    def best_models(self) -> dict[int, bytes]:
-        """The files of the best models so far, which could be lost with a host or with its folder."""
-        return _read({at: path for at, each in enumerate(self._callbacks) if (path := _best_path(each))})
+        def add_models() -> None:
+            snapshot.models = saved_models.read(models)
 
-    def is_checkpoint(self, path: str) -> bool:
-        paths = (os.fspath(each.filepath) for each in self._callbacks if is_callback(each, "ModelCheckpoint"))
-        return any(path.startswith(each.partition("{")[0]) for each in paths)
+        for file in models.values():  # A snapshot may give way to a later one before it is encoded.
+            weakref.finalize(add_models, file.close)
+        return add_models
 
-    def restore(self, kept: Mapping[int, bytes]) -> None:
-        for at, content in kept.items():
-            if is_callback(callback := self._callbacks[at], "CSVLogger"):
-                _restore_log(callback, content)
-            elif (path := _best_path(callback)) and not os.path.exists(path):
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-                files.write_atomically(path, lambda to, content=content: Path(to).write_bytes(content))  # type: ignore[misc]
+    def restore(self, snapshot: Snapshot, callbacks: CallbackStates) -> None:
+        renamed = renamed_paths.Renaming(snapshot.texts, callbacks.texts())
+        for path in snapshot.written:
+            saved_models.copy(path, renamed(path))
+        self._written.update(map(renamed, snapshot.written))
+        self.models.restore(snapshot, renamed)
+        self._appended.restore({renamed(path): part for path, part in snapshot.appended.items()})
+        _restore_logs(callbacks.kept, snapshot.files)
 
 
 def discard_backups(callbacks: Sequence[Any]) -> None:
@@ -50,25 +67,23 @@ def discard_backups(callbacks: Sequence[Any]) -> None:
             tf.io.gfile.rmtree(folder)
 
 
-def _saves_best(callback: Any) -> bool:
-    return is_callback(callback, "ModelCheckpoint") and bool(callback.save_best_only)
-
-
-def _best_path(callback: Any) -> str | None:
-    return path if _saves_best(callback) and "{" not in (path := os.fspath(callback.filepath)) else None
-
-
-def _read(paths: dict[int, Any]) -> dict[int, bytes]:
+def _logs(callbacks: Sequence[Any]) -> dict[int, bytes]:
     found = {}
-    for at, path in paths.items():
-        with contextlib.suppress(tf.errors.OpError), tf.io.gfile.GFile(os.fspath(path), "rb") as file:
-            found[at] = file.read()
+    for at, each in enumerate(callbacks):
+        if is_callback(each, "CSVLogger"):
+            with contextlib.suppress(tf.errors.OpError), _log_file(each, "rb") as file:
+                found[at] = file.read()
     return found
 
 
-def _restore_log(logger: Any, content: bytes) -> None:
-    logger.csv_file.close()
-    with tf.io.gfile.GFile(os.fspath(logger.filename), "wb") as file:
-        file.write(content)
-    logger.csv_file, logger.writer = tf.io.gfile.GFile(os.fspath(logger.filename), "a"), None
-    logger.append_header = not content
+def _restore_logs(callbacks: Sequence[Any], logs: Mapping[int, bytes]) -> None:
+    for at, content in logs.items():
+        if is_callback(logger := callbacks[at], "CSVLogger"):
+            logger.csv_file.close()
+            with _log_file(logger, "wb") as file:
+                file.write(content)
+            logger.csv_file, logger.writer, logger.append_header = _log_file(logger, "a"), None, not content
+
+
+def _log_file(logger: Any, mode: str) -> Any:
+    return tf.io.gfile.GFile(os.fspath(logger.filename), mode)

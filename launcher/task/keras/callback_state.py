@@ -6,6 +6,7 @@ NUL and its name. The name has a prefix if the value is not a collection that wa
 
 import contextlib
 import functools
+import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,13 +31,31 @@ class _Found(NamedTuple):
 
 class CallbackStates:
     def __init__(self, adapter: KerasAdapter, model: Any, callbacks: Sequence[Any]) -> None:
-        self._adapter, self._model, self._all = adapter, model, callbacks
+        self._adapter, self._model, self.all = adapter, model, callbacks
         self.kept = [
             each for each in callbacks if not (is_progress_bar(each) or is_callback(each, *_BEGIN_AFRESH))
         ]
         self._datasets: dict[int, Any] = {}  # by id: what was large before training, and so is not compared
         self._first = self._unskipped = self._checksums(is_first=True)
         self._of_input: set[_Place] = set()
+
+    @property
+    def bests(self) -> list[Any]:
+        checkpoints = (each for each in self.kept if is_callback(each, "ModelCheckpoint"))
+        return [each.best for each in checkpoints if each.save_best_only]
+
+    def texts(self) -> dict[str, str]:
+        """The texts and paths that callbacks can reach, other than in lists."""
+        search, found = self._search(), dict[str, str]()
+
+        def take(at: int, space: Namespace, key: str) -> bool:
+            if isinstance(value := space.values[key], str | os.PathLike):
+                found[f"{at} {space.path}{key}"] = os.fsdecode(value)
+            return isinstance(value, list | tuple | os.PathLike)
+
+        for at, callback in enumerate(self.kept):
+            search.from_callback(callback, functools.partial(take, at))
+        return found
 
     def changes(self, signal_handlers: Sequence[Any]) -> list[dict[str, bytes]]:
         """Each callback's changed values. A handler's flags are left out, or they would stop the next run."""
@@ -121,7 +140,7 @@ class CallbackStates:
 
     def _search(self) -> Search:
         self._models_own = set(map(id, self._adapter.variables(self._model).values()))
-        return Search(self._all, self._weights_of)
+        return Search(self.all, self._weights_of)
 
     def _weights_of(self, value: Any) -> list[Any] | None:
         """The variables of a model, a layer, a metric or an optimiser. None for anything else."""

@@ -79,7 +79,7 @@ def install(adapter: KerasAdapter) -> None:
             )
         if not _state.fit:
             return original(model, *args, **kwargs)
-        files.on_write = _state.fit.saved.add
+        files.on_write = _state.fit.on_save
         try:
             with _state.fit.signals.watching():
                 return original(model, *args, **kwargs)

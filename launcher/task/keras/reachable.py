@@ -1,5 +1,6 @@
 """Finding where a script's callbacks keep their state: attributes, closures, globals and helper objects."""
 
+import argparse
 import contextlib
 import csv
 import functools
@@ -10,9 +11,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from launcher.internals.keras3 import is_callback
 from launcher.task.tracing.lines import is_users
 
 _DEEPEST, _LONGEST = 10, 1000  # references from a callback, and items of a collection that is searched
+_SEARCHED = types.SimpleNamespace, argparse.Namespace, csv.DictWriter
 _CSV_WRITER = type(csv.writer(types.SimpleNamespace(write=len)))
 
 
@@ -34,7 +37,7 @@ class Search:
 
     def from_callback(self, callback: Any, is_leaf: Callable[[Namespace, str], bool]) -> list[Namespace]:
         """`is_leaf` is asked of every name, and says whether to look no further into its value."""
-        own = {name: each for name, each in vars(callback).items() if name != "params"}
+        own = {name: each for name, each in vars(callback).items() if name not in _not_state(callback)}
         found = [Namespace("", own, vars(callback).__setitem__), *self._of_class(type(callback))]
         level = list(found)
         for _ in range(_DEEPEST):
@@ -72,7 +75,7 @@ class Search:
             yield Namespace(path, named, value.__setitem__)
         elif isinstance(value, type):
             yield from self._of_class(value)
-        elif isinstance(value, types.SimpleNamespace | csv.DictWriter) or _is_users_class(type(value)):
+        elif isinstance(value, _SEARCHED) or _is_users_class(type(value)):
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
                 yield Namespace(path, dict(attributes), attributes.__setitem__)
             yield from self._of_class(type(value))
@@ -102,6 +105,11 @@ def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for each in code.co_consts:
         yield from names_in(each) if isinstance(each, types.CodeType) else ()
+
+
+def _not_state(callback: Any) -> tuple[str, ...]:
+    """Keras sets `params` for each call, and `callback_files.py` restores a CSVLogger's file."""
+    return ("params", "writer", "csv_file") if is_callback(callback, "CSVLogger") else ("params",)
 
 
 def _numbered(path: str, items: Any) -> Namespace:

@@ -5,8 +5,6 @@ kind of input to the right batch. At the snapshot's step, the state is restored.
 """
 
 import functools
-import glob
-import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,8 +18,15 @@ from launcher.internals import datasets
 from launcher.internals import tensorflow as internals
 from launcher.internals.hooks import Function
 from launcher.internals.keras3 import KerasAdapter
-from launcher.task.keras import batches, callback_files, fit_state, identity, timing
-from launcher.task.keras.appended_files import AppendedFiles
+from launcher.task.keras import (
+    batches,
+    callback_files,
+    fit_state,
+    identity,
+    opened_files,
+    saved_models,
+    timing,
+)
 from launcher.task.keras.callback_state import CallbackStates
 from launcher.task.keras.fit_signals import FitSignals
 from launcher.task.keras.traced import TracedStep
@@ -43,13 +48,12 @@ class ResumableFit:
     ) -> None:
         self.model, self._leading, self._store, self._adapter = model, leading, store, adapter
         self.traced: dict[str, TracedStep] = {}  # by mode
-        self.saved: set[str] = set()  # the paths of models
         self.kept: list[Any] = []  # objects that its input needs to stay alive
         self._number, store.calls = store.calls + 1, store.calls + 1
         self._arguments, self._identity = arguments, identity.of(adapter, model, arguments)
         self._target = self._own_snapshot()  # the snapshot to resume from, until its step is reached
         self._listeners: Any = None
-        self._appended = AppendedFiles()
+        self._files = callback_files.CallbackFiles()
         self._epoch, self._step, self._steps = 0, 0, {"train": 0, "test": 0}
         self._lengths: dict[str, int] = {}  # in steps, of a whole pass over the data
         self._logs: Any = None
@@ -96,10 +100,10 @@ class ResumableFit:
             self._end_pass("test")
         target = self._target
         if not target:
-            with self._appended.noting():
+            with opened_files.watching(self._files.on_open):
                 call()
         elif event == "epoch_begin" and self._epoch == target.epoch and target.step:
-            with self._callbacks.called_while_skipping(), self._appended.noting():
+            with self._callbacks.called_while_skipping(), opened_files.watching(self._files.on_open):
                 call()
         if event == "train_batch_end":
             self._step += 1
@@ -111,6 +115,9 @@ class ResumableFit:
         elif event == "test_batch_end" and self.signals.is_asked and self._before_validation:
             self._save(self._step, self._before_validation)
             self.signals.obey()
+
+    def on_save(self, path: str) -> None:
+        self._store.saved_models.add(self._files.models.note(path))
 
     def before_validation(self) -> None:
         """Holds the variables' values, since validation resets the metrics. This copies no weight."""
@@ -130,8 +137,8 @@ class ResumableFit:
                 raise ValueError(f"there is a change in {' and '.join(changed)}")
             if found.epoch >= self._arguments.get("epochs", 1):
                 raise ValueError("it is past the last epoch")
-            if lost := [path for path in found.saved if not glob.glob(glob.escape(path) + b"*")]:
-                raise ValueError(f"{os.fsdecode(lost[0])}, which it saved, is gone")
+            is_last = found.stops or found.epoch + 1 == self._arguments.get("epochs", 1)
+            saved_models.check(found, self._store.saved_models, has_finished=found.step is None and is_last)
         except ValueError as error:
             warn(f"fit number {self._number} does not go on from its snapshot, since {error}")
             return None
@@ -161,8 +168,7 @@ class ResumableFit:
             self._adapter.forget_backup(self.model)
         self.signals.wrap_handlers()
         self._callbacks = CallbackStates(self._adapter, self.model, self._listeners.callbacks)
-        self._files = callback_files.CallbackFiles(self._callbacks.kept)
-        self._bests = self._files.bests
+        self._bests = self._callbacks.bests
 
     def _after_step(self, step: int | None, logs: Any) -> None:
         """Restores or saves a snapshot, if one is due at the end of this step or, with None, of the epoch."""
@@ -173,7 +179,7 @@ class ResumableFit:
             return
         self._logs, is_kept = logs, self._number <= _ENDS_ALWAYS_KEPT
         # A model that is saved as the best must be known as such, or a worse one could replace it.
-        bests, self._bests = self._bests, self._files.bests
+        bests, self._bests = self._bests, self._callbacks.bests
         is_first_or_last = is_kept and (not self._has_saved or self._is_last(step))
         is_due = is_first_or_last or bests != self._bests or self._store.is_due
         if self.signals.is_asked or (is_due and not self._is_cut_short):
@@ -211,8 +217,7 @@ class ResumableFit:
         return {name: step for name, step in found.items() if isinstance(step, Step)}
 
     def _save(self, step: int | None, values: dict[str, Any]) -> None:
-        began, files = time.monotonic(), self._files
-        saved = [path for path in self.saved if os.path.exists(path) and not files.is_checkpoint(path)]
+        began = time.monotonic()
         snapshot = Snapshot(
             format=snapshots.FORMAT,
             identity=self._identity,
@@ -222,19 +227,17 @@ class ResumableFit:
             logs=snapshots.encode_plain(self._logs) or snapshots.encode_plain({}) or b"",
             variables={},
             callbacks=self._callbacks.changes(self.signals.scripts_handlers),
-            files=files.logs(),
-            appended=self._appended.parts(),
-            saved=list(map(os.fsencode, saved)) if self._is_last(step) else [],
             random=fit_state.random_state() if self._is_input_native else b"",
             draws={
                 name: {count: Array.of(each) for count, each in own.counters.items() if count}
                 for name, own in self._steps_by_name().items()
             },
         )
+        add_models = self._files.save(snapshot, self._callbacks, self._is_last(step))
 
         def encode() -> Iterator[bytes]:
             snapshot.variables = {name: Array.of(internals.view(each)) for name, each in values.items()}
-            snapshot.files |= files.best_models()
+            add_models()
             return snapshots.encode(snapshot)
 
         self._store.save(self._number, encode, time.monotonic() - began)
@@ -260,10 +263,9 @@ class ResumableFit:
                 f"warning: {listing(lost)} of this fit's callbacks could not be restored. Make such objects "
                 "before training begins, or keep numbers, text and arrays instead"
             )
-        self._files.restore(snapshot.files)
-        self._appended.restore(snapshot.appended)
-        self._bests, self.model.stop_training = self._files.bests, snapshot.stops
-        self.saved.update(map(os.fsdecode, snapshot.saved))
+        self._files.restore(snapshot, self._callbacks)
+        self._store.saved_models.update(self._files.models.stamps)
+        self._bests, self.model.stop_training = self._callbacks.bests, snapshot.stops
         fit_state.restore_random_state(snapshot.random)
         for name, step in self._steps_by_name().items():
             step.counters |= {

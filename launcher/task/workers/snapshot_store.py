@@ -19,6 +19,7 @@ class SnapshotStore:
     def __init__(self, channel: Channel, warn: Callable[[str], None], has_earlier: bool) -> None:
         self.has_earlier = has_earlier
         self.calls = 0  # of `fit`
+        self.saved_models: set[bytes] = set()  # the paths that those calls have saved to, or restored
         self._channel, self._warn = channel, warn
         self._saved: queue.SimpleQueue[SaveSnapshot] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[LoadSnapshot] = queue.SimpleQueue()
