@@ -88,6 +88,14 @@ SCRIPTS = {
         callbacks = [own := Average()]
         result = lambda: [each.numpy() for each in [*own.sums, *own.copy.weights, own.mean.result()]]
     """,
+    "values on the model": """
+        model.scores, model.by_epoch = [], {}
+        class Own(Callback):
+            def on_epoch_end(self, epoch, logs):
+                self.model.scores.append(epoch)
+                self.model.by_epoch[str(epoch)] = self.model.total = getattr(self.model, "total", 0) + epoch
+        callbacks, result = [Own()], lambda: [list(model.scores), dict(model.by_epoch), model.total]
+    """,
     "random generators": """
         dice, draws = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)], []
         callbacks = [each_epoch(lambda *_: draws.extend(each.random() for each in dice))]

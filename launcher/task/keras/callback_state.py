@@ -140,7 +140,7 @@ class CallbackStates:
 
     def _search(self) -> Search:
         self._models_own = set(map(id, self._adapter.variables(self._model).values()))
-        return Search(self.all, self._weights_of)
+        return Search(self._model, self.all, self._weights_of)
 
     def _weights_of(self, value: Any) -> list[Any] | None:
         """The variables of a model, a layer, a metric or an optimiser. None for anything else."""
@@ -148,7 +148,7 @@ class CallbackStates:
         if isinstance(value, keras.metrics.Metric):
             return list(value.variables)
         if isinstance(value, keras.layers.Layer):
-            return list(value.weights) if value.built and value is not self._model else []
+            return list(value.weights) if value.built else []
         return self._adapter.variables_of(value) if isinstance(value, self._adapter.optimizers) else None
 
     def _unwrapped(self, value: Any) -> Any:

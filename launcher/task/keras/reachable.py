@@ -30,8 +30,10 @@ class Namespace(NamedTuple):
 class Search:
     """Visits each object and each global once. It follows the user's own code and classes only."""
 
-    def __init__(self, callbacks: Iterable[Any], weights_of: Callable[[Any], list[Any] | None]) -> None:
-        self._weights_of = weights_of
+    def __init__(
+        self, model: Any, callbacks: Iterable[Any], weights_of: Callable[[Any], list[Any] | None]
+    ) -> None:
+        self._model, self._weights_of = model, weights_of
         # Holds what it has visited, or a later object could get the same id.
         self._seen: dict[object, Any] = {id(each): each for each in callbacks}
 
@@ -56,7 +58,9 @@ class Search:
     def _inside(self, path: str, value: Any) -> Iterator[Namespace]:
         if not self._is_new(id(value), value):
             return
-        if (weights := self._weights_of(value)) is not None:
+        if value is self._model:
+            yield Namespace(path, _public_values(value), functools.partial(setattr, value))
+        elif (weights := self._weights_of(value)) is not None:
             yield _numbered(path, tuple(weights))
         elif isinstance(value, types.FunctionType):
             yield from self._of_function(path, value) if is_users(value.__code__.co_filename) else ()
@@ -110,6 +114,16 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 def _not_state(callback: Any) -> tuple[str, ...]:
     """Keras sets `params` for each call, and `callback_files.py` restores a CSVLogger's file."""
     return ("params", "writer", "csv_file") if is_callback(callback, "CSVLogger") else ("params",)
+
+
+def _public_values(model: Any) -> dict[str, Any]:
+    """What callbacks may have put on the model. Keras wraps a list or a dict in a class of its own."""
+    found = {}
+    for name, value in vars(model).items():
+        if not name.startswith(("_", "stop_")):
+            kind = next((each for each in (list, dict, set) if isinstance(value, each)), None)
+            found[name] = kind(value) if kind else value
+    return found
 
 
 def _numbered(path: str, items: Any) -> Namespace:
