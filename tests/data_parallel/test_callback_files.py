@@ -135,8 +135,29 @@ def test_a_model_that_a_later_fit_replaced_comes_back(parts):
     assert contents() == dict.fromkeys(parts, "first")
 
 
+def test_other_files_come_back_unless_they_are_large_or_others_write_them_too():
+    fit = Fit().save("model")
+    write("of all runs", "0")
+    with opened_files.watching(fit.files.on_open):
+        Path("of all runs").write_text(Path("of all runs").read_text() + " 1")
+        for name, text in {"plot": "p", "scores": "s", "lock": "", "large": "x" * 17_000_000}.items():
+            Path(name).write_text(text)
+    os.remove("lock")
+    snapshot = fit.snapshot()
+    os.remove("plot"), os.remove("model"), write("of all runs", "0 1 2"), write("scores", "a later fold's")
+    saved_models.check(snapshot, (), has_finished=True)
+    write("large", "a later fold's")
+    with pytest.raises(ValueError, match="large, which it saved, has been replaced"):
+        saved_models.check(snapshot, (), has_finished=True)
+    os.remove("large")
+    with pytest.raises(ValueError, match="large, which it saved, is gone"):
+        saved_models.check(snapshot, (), has_finished=True)
+    Fit().restore(snapshot)
+    assert contents() == {"model": "model model", "plot": "p", "scores": "s", "of all runs": "0 1 2"}
+
+
 def test_a_fit_trains_again_for_a_model_that_was_not_kept():
-    snapshot = Fit(Checkpoint("e{epoch}.keras")).save("e1.keras", "own").snapshot()
+    snapshot = Fit(Checkpoint("e{epoch}.keras")).save("e1.keras", "own", "b", "c", "d").snapshot()
     write("e1.keras", "another fit's")
     saved_models.check(snapshot, (), has_finished=False)
     for saved_since, has_finished in (((), True), ([os.path.abspath(b"e1.keras")], False)):

@@ -13,31 +13,31 @@ from launcher.internals.keras3 import is_callback
 from launcher.task.keras import renamed_paths, saved_models
 from launcher.task.keras.appended_files import AppendedFiles
 from launcher.task.keras.callback_state import CallbackStates
-
-_MOST_WRITTEN = 10_000
+from launcher.task.keras.written_files import WrittenFiles
 
 
 class CallbackFiles:
     def __init__(self) -> None:
         self.models = saved_models.SavedModels()
         self._appended = AppendedFiles()
-        self._written: set[bytes] = set()
+        self._written = WrittenFiles()
 
     def on_open(self, path: bytes, mode: str) -> None:
         if "a" in mode:
             self._appended.note(path)
-        elif len(self._written) < _MOST_WRITTEN:
-            self._written.add(path)
+        else:
+            self._written.note(path, mode)
 
     def save(self, snapshot: Snapshot, callbacks: CallbackStates, has_finished: bool) -> Callable[[], None]:
         """Fills the snapshot's fields. What it returns adds the models' contents, and may be called later."""
         self.models.forget_backups(callbacks.all)
         kept = self.models.to_keep(callbacks.kept)
         snapshot.files, snapshot.appended = _logs(callbacks.kept), self._appended.parts()
-        snapshot.written = list(self._written)
+        snapshot.written, snapshot.updated = self._written.contents(), set(self._written.updated)
         snapshot.stamps = self.models.stamps | dict.fromkeys(kept)
         if has_finished:
-            snapshot.saved = list(filter(saved_models.files_of, self.models.by_own_code(callbacks.kept)))
+            own = self.models.by_own_code(callbacks.kept)
+            snapshot.saved = [path for path in own if path not in kept and saved_models.files_of(path)]
         if paths := [*snapshot.written, *snapshot.stamps, *snapshot.appended]:
             snapshot.texts = renamed_paths.parts_of(paths, callbacks.texts())
         models = saved_models.opened(kept)
@@ -51,9 +51,7 @@ class CallbackFiles:
 
     def restore(self, snapshot: Snapshot, callbacks: CallbackStates) -> None:
         renamed = renamed_paths.Renaming(snapshot.texts, callbacks.texts())
-        for path in snapshot.written:
-            saved_models.copy(path, renamed(path))
-        self._written.update(map(renamed, snapshot.written))
+        self._written.restore(snapshot, renamed)
         self.models.restore(snapshot, renamed)
         self._appended.restore({renamed(path): part for path, part in snapshot.appended.items()})
         _restore_logs(callbacks.kept, snapshot.files)

@@ -1,4 +1,4 @@
-"""Seeing which files a script's callbacks open for writing."""
+"""Seeing which files a script's callbacks open."""
 
 import builtins
 import contextlib
@@ -26,6 +26,6 @@ def watching(on_open: OnOpen) -> Iterator[None]:
 
 def _open(on_open: OnOpen, original: Any, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
     opened = original(file, mode, *args, **kwargs)
-    if "r" not in mode and isinstance(file, str | bytes | os.PathLike) and os.path.isfile(file):
+    if isinstance(file, str | bytes | os.PathLike) and os.path.isfile(file):
         on_open(os.path.abspath(os.fsencode(file)), mode)
     return opened

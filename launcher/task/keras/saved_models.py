@@ -25,7 +25,7 @@ class SavedModels:
 
     def note(self, path: str | bytes) -> bytes:
         self.stamps.pop(path := absolute(os.fsencode(path)), None)
-        if stamp := _stamp(path):  # A CheckpointManager's deletions are told of in the same way.
+        if stamp := stamp_of(path):  # A CheckpointManager's deletions are told of in the same way.
             self.stamps[path] = stamp
         return path
 
@@ -52,7 +52,7 @@ class SavedModels:
             for file in set(files_of(old)) - snapshot.models.keys():
                 copy(file, renamed(file))
         for file, content in snapshot.models.items():
-            _put(Path(os.fsdecode(renamed(file))), content)
+            put(renamed(file), content)
         for old in snapshot.stamps:
             self.note(renamed(old))
 
@@ -62,21 +62,22 @@ class SavedModels:
 
 
 def check(snapshot: Snapshot, saved_since: Collection[bytes], has_finished: bool) -> None:
-    """Raises a ValueError if a model of that fit cannot be had again, except by training."""
+    """Raises a ValueError if a file of that fit cannot be had again, except by training."""
     moved = Renaming(snapshot.texts, {})
-    for path in snapshot.saved:
+    large = {path: each for path, each in snapshot.written.items() if isinstance(each, Stamp)}
+    for path in (*snapshot.saved, *(large if has_finished else ())):
         if not (files_of(path) or files_of(moved(path))):
             raise ValueError(f"{os.fsdecode(path)}, which it saved, is gone")
-    for path, stamp in snapshot.stamps.items():
+    for path, stamp in (snapshot.stamps | large).items():
         # A fit that was under way may have saved there again itself, and then it will do so once more.
-        if stamp and (has_finished or path in saved_since) and _stamp(path) not in (stamp, None):
+        if stamp and (has_finished or path in saved_since) and stamp_of(path) not in (stamp, None):
             raise ValueError(f"{os.fsdecode(path)}, which it saved, has been replaced")
 
 
 def files_of(path: bytes) -> list[bytes]:
     """A model is one file, a folder, or the files of a TensorFlow checkpoint that has this prefix."""
     if b"://" in path:
-        return [path] if _stamp(path) else []
+        return [path] if stamp_of(path) else []
     if os.path.isfile(path):
         return [path]
     if os.path.isfile(path + b".index"):
@@ -108,7 +109,8 @@ def copy(old: bytes, new: bytes) -> None:
         tf.io.gfile.copy(old, new, overwrite=True)
 
 
-def _put(path: Path, content: bytes) -> None:
+def put(file: bytes, content: bytes) -> None:
+    path = Path(os.fsdecode(file))
     if not (path.is_file() and path.read_bytes() == content):
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomically(str(path), lambda to: Path(to).write_bytes(content))
@@ -118,7 +120,7 @@ def _checkpoints(callbacks: Sequence[Any]) -> list[Any]:
     return [each for each in callbacks if is_callback(each, "ModelCheckpoint")]
 
 
-def _stamp(path: bytes) -> Stamp | None:
+def stamp_of(path: bytes) -> Stamp | None:
     with contextlib.suppress(OSError, IndexError, tf.errors.OpError):
         if b"://" in path:
             remote = tf.io.gfile.stat(path + b".index" if tf.io.gfile.exists(path + b".index") else path)
