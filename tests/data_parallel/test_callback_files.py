@@ -15,7 +15,7 @@ from launcher.task.keras.callback_files import CallbackFiles
 from launcher.task.keras.callback_state import CallbackStates
 
 Checkpoint = keras.callbacks.ModelCheckpoint
-pytestmark = pytest.mark.usefixtures("in_folder")
+pytestmark = [pytest.mark.releases, pytest.mark.usefixtures("in_folder")]
 
 
 @pytest.fixture

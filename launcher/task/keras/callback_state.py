@@ -148,12 +148,13 @@ class CallbackStates:
         if isinstance(value, keras.metrics.Metric):
             return list(value.variables)
         if isinstance(value, keras.layers.Layer):
-            return list(value.weights) if value.built else []
+            return list(value.weights)
         return self._adapter.variables_of(value) if isinstance(value, self._adapter.optimizers) else None
 
     def _unwrapped(self, value: Any) -> Any:
-        is_kerass = isinstance(value, getattr(self._adapter.keras, "Variable", tf.Variable))
-        return self._adapter.tf_variable(value) if is_kerass else value
+        """The variable inside one of Keras 3's. In early releases, a weight is no `keras.Variable`."""
+        inner = getattr(value, "value", None) if tf.is_tensor(value) else None
+        return inner if isinstance(inner, tf.Variable) else value
 
     def _state_of(self, value: Any) -> bytes | None:
         value = self._unwrapped(value)
