@@ -124,12 +124,13 @@ def test_the_best_and_latest_models_come_back_to_an_emptied_folder():
 
 
 @pytest.mark.parametrize("parts", [["best"], ["best.index", "best.data-0-of-1", "checkpoint"], ["best/a/b"]])
-def test_a_model_that_a_later_fit_replaced_comes_back(parts):
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_a_model_that_was_replaced_since_comes_back(parts, has_finished):
     fit = Fit()
     for each in parts:
         write(each, "first")
     fit.files.models.note("best")
-    snapshot = fit.snapshot(meanwhile=lambda: [write(each, "second") for each in parts])
+    snapshot = fit.snapshot(has_finished, meanwhile=lambda: [write(each, "second") for each in parts])
     saved_models.check(snapshot, (), has_finished=True)
     Fit().restore(snapshot)
     assert contents() == dict.fromkeys(parts, "first")

@@ -43,10 +43,15 @@ class CallbackFiles:
         models = saved_models.opened(kept)
 
         def add_models() -> None:
-            snapshot.models = saved_models.read(models)
+            for path, file in models.items():
+                if not file.closed:
+                    with file:
+                        snapshot.models[path] = file.read()
 
         for file in models.values():  # A snapshot may give way to a later one before it is encoded.
             weakref.finalize(add_models, file.close)
+        if has_finished:  # On NFS, the script could not delete a folder in which a file is open.
+            add_models()
         return add_models
 
     def restore(self, snapshot: Snapshot, callbacks: CallbackStates) -> None:

@@ -5,7 +5,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -93,12 +93,6 @@ def opened(paths: Sequence[bytes]) -> dict[bytes, BinaryIO]:
         with contextlib.suppress(OSError):
             found[file] = open(file, "rb", buffering=0)  # noqa: SIM115
     return found
-
-
-def read(models: Mapping[bytes, BinaryIO]) -> dict[bytes, bytes]:
-    for file in models.values():
-        file.seek(0)
-    return {path: file.read() for path, file in models.items()}
 
 
 def copy(old: bytes, new: bytes) -> None:
