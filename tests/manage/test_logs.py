@@ -88,7 +88,7 @@ def test_a_run_that_restarts_reads_from_top_to_bottom(work):
         index, attempt = json.loads(os.environ["TF_CONFIG"])["task"]["index"], os.environ["LAUNCH_ATTEMPT"]
         other = f"{os.environ['LAUNCH_RUN_DIR']}/logs/worker-{1 - index}.log"
         for turn in range(index, 4, 2):
-            while turn and f"said {attempt}.{turn - 1}" not in open(other).read():
+            while turn and f"said {attempt}.{turn - 1}\\n" not in open(other).read():
                 time.sleep(0.02)
             print(f"said {attempt}.{turn}", flush=True)
         if attempt == "0" and index:
