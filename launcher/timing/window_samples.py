@@ -63,7 +63,7 @@ class Window:
             if (
                 peers - shared.workers
                 and len(samples) > 1
-                and samples[0].barriers
+                and activity.barriers
                 and samples[0].start == starts[0]
             ):
                 samples[0].lacks_tasks = True  # The peers had begun it while the window opened.
