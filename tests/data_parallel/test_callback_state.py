@@ -174,6 +174,22 @@ def test_a_script_that_is_lost_twice_ends_as_with_no_fault(start, name):
     np.testing.assert_equal(found, wanted)
 
 
+def test_a_dict_keeps_its_order_though_the_epoch_has_begun_again(start):
+    text = """
+        seen = {}
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: seen.update({epoch: 1}))]
+    """
+    script, states = start(text)
+    for epoch in range(3):
+        script.callbacks[0].on_epoch_begin(epoch, {})
+    changes = states.changes([])
+    script, states = start(text)
+    with states.called_while_skipping():
+        script.callbacks[0].on_epoch_begin(2, {})
+    states.restore(changes)
+    assert list(script.seen) == [0, 1, 2]
+
+
 def test_only_changes_are_kept_and_never_the_flags_of_a_signal_handler(start):
     script, states = start("""
         data, weights, is_told, state, epochs = np.ones(100), model.weights, False, {}, []

@@ -90,11 +90,10 @@ def refill(own: Any, value: Any) -> bool:
         for key in own.keys() - value.keys():
             del own[key]
         for key, each in value.items():
-            inner = own.get(key)
+            inner = own.pop(key, None)  # Put back in the snapshot's order.
             # A filled list may have been replaced since, and the script may still need what it holds.
             is_refillable = isinstance(inner, dict) or (isinstance(inner, list) and not inner)
-            if not (is_refillable and refill(inner, each)):
-                own[key] = each
+            own[key] = inner if is_refillable and refill(inner, each) else each
     elif isinstance(own, np.ndarray) and own.flags.writeable and own.shape == np.shape(value):
         own[...] = value
     else:
