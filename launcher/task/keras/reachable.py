@@ -39,7 +39,8 @@ class Search:
 
     def from_callback(self, callback: Any, is_leaf: Callable[[Namespace, str], bool]) -> list[Namespace]:
         """`is_leaf` is asked of every name, and says whether to look no further into its value."""
-        own = {name: each for name, each in vars(callback).items() if name not in _not_state(callback)}
+        skipped = _not_state(callback)
+        own = {name: each for name, each in vars(callback).items() if name not in skipped}
         found = [Namespace("", own, vars(callback).__setitem__), *self._of_class(type(callback))]
         level = list(found)
         for _ in range(_DEEPEST):

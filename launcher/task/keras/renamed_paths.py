@@ -17,6 +17,11 @@ def absolute(path: bytes) -> bytes:
     return path if b"://" in path else os.path.abspath(path)
 
 
+def between_fields(template: bytes) -> list[bytes]:
+    """The texts around a template's fields, such as `{epoch:02d}`."""
+    return re.split(rb"\{.*?\}", template)
+
+
 def parts_of(paths: Collection[bytes], texts: Mapping[str, str]) -> dict[bytes, bytes]:
     """The texts that these paths have in them. One that a path begins with is made absolute."""
     found, lines = {}, b"\n" + b"\n".join(paths)
@@ -45,9 +50,10 @@ class Renaming:
 
 
 def _pieces(texts: Mapping[str, str]) -> Iterator[tuple[bytes, bytes]]:
-    """The working folder, and the texts between the fields of a template such as `{epoch:02d}`."""
+    """The working folder, and the long enough pieces of each text."""
     yield _CWD, b"."
     for name, text in texts.items():
-        for at, piece in enumerate(re.split(r"\{.*?\}", text)):
-            with contextlib.suppress(UnicodeError):
-                yield from [(os.fsencode(f"{name} {at}"), os.fsencode(piece))] * (len(piece) >= _SHORTEST)
+        with contextlib.suppress(UnicodeError):
+            for at, piece in enumerate(between_fields(os.fsencode(text))):
+                if len(os.fsdecode(piece)) >= _SHORTEST:
+                    yield os.fsencode(f"{name} {at}"), piece

@@ -137,8 +137,8 @@ class ResumableFit:
                 raise ValueError(f"there is a change in {' and '.join(changed)}")
             if found.epoch >= self._arguments.get("epochs", 1):
                 raise ValueError("it is past the last epoch")
-            is_last = found.stops or found.epoch + 1 == self._arguments.get("epochs", 1)
-            saved_models.check(found, self._store.saved_models, has_finished=found.step is None and is_last)
+            has_finished = self._ends_at(found.epoch, found.step, found.stops)
+            saved_models.check(found, self._store.saved_models, has_finished)
         except ValueError as error:
             warn(f"fit number {self._number} does not go on from its snapshot, since {error}")
             return None
@@ -197,8 +197,10 @@ class ResumableFit:
         return bool(self.model.stop_training) and not self._is_cut_short
 
     def _is_last(self, step: int | None) -> bool:
-        is_last_epoch = self._epoch + 1 >= self._arguments.get("epochs", 1)
-        return step is None and (self._stops or is_last_epoch)
+        return self._ends_at(self._epoch, step, self._stops)
+
+    def _ends_at(self, epoch: int, step: int | None, stops: bool) -> bool:
+        return step is None and (stops or epoch + 1 >= self._arguments.get("epochs", 1))
 
     def _variables(self) -> dict[str, Any]:
         graphs = self.traced["train"].graphs if "train" in self.traced else []

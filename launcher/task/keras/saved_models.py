@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import glob
 import os
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +12,7 @@ import tensorflow as tf
 
 from launcher.data_parallel.snapshots import Snapshot, Stamp
 from launcher.internals.keras3 import is_callback
-from launcher.task.keras.renamed_paths import Renaming, absolute
+from launcher.task.keras.renamed_paths import Renaming, absolute, between_fields
 from launcher.task.workers import files
 
 _OTHERS_KEPT = 3  # of the models that no ModelCheckpoint saved
@@ -57,7 +56,7 @@ class SavedModels:
             self.note(renamed(old))
 
     def _by(self, checkpoint: Any) -> list[bytes]:
-        pieces = re.split(rb"\{.*?\}", absolute(os.fsencode(checkpoint.filepath)))
+        pieces = between_fields(absolute(os.fsencode(checkpoint.filepath)))
         return fnmatch.filter(self.stamps, b"*".join(map(glob.escape, pieces)))
 
 

@@ -23,7 +23,8 @@ class WrittenFiles:
             self._lately_read.append(path)
         elif path in self._paths or len(self._paths) < _MOST_NOTED:
             self._paths[path] = None
-            self.updated.update([path] * (path in self._lately_read))
+            if path in self._lately_read:
+                self.updated.add(path)
 
     def contents(self) -> dict[bytes, bytes | Stamp]:
         """The files that are still there. The earlier ones that pass the limits have only a stamp."""
@@ -40,7 +41,8 @@ class WrittenFiles:
     def restore(self, snapshot: Snapshot, renamed: Renaming) -> None:
         for old, content in snapshot.written.items():
             self._paths[new := renamed(old)] = None
-            self.updated.update([new] * (old in snapshot.updated))
+            if old in snapshot.updated:
+                self.updated.add(new)
             if new in self.updated and os.path.exists(new):
                 continue
             if isinstance(content, bytes):
