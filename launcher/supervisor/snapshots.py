@@ -23,7 +23,7 @@ class Snapshots:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._thread = folder, ThreadPoolExecutor(1)
-        self._partial = folder.snapshots / "partial"
+        self._partial_name = "partial"
 
     def take(self, message: SaveSnapshot | LoadSnapshot, reply: Callable[[Message], None]) -> None:
         self._thread.submit(
@@ -35,6 +35,11 @@ class Snapshots:
         self._remove_partial()
         if not are_needed:
             shutil.rmtree(self._folder.snapshots, ignore_errors=True)
+
+    @property
+    def _partial(self) -> Path:
+        """Found anew each time, since the run folder may be renamed."""
+        return self._folder.snapshots / self._partial_name
 
     def _remove_partial(self) -> None:
         with contextlib.suppress(OSError):
@@ -51,7 +56,7 @@ class Snapshots:
                 self._remove_partial()
                 self._folder.snapshots.mkdir(0o700, exist_ok=True)
                 # No other disk has a file of this name, and no earlier lead still writes to it.
-                self._partial = self._folder.snapshots / f"partial-{uuid.uuid4().hex}"
+                self._partial_name = f"partial-{uuid.uuid4().hex}"
                 answer.path = os.path.abspath(self._partial)
             with open(self._partial, "r+b" if piece.offset else "wb", opener=private) as file:
                 if file.seek(0, os.SEEK_END) != piece.offset:

@@ -71,6 +71,18 @@ def test_a_snapshot_that_breaks_off_leaves_the_last_one_and_nothing_else(tmp_pat
     assert [path.name for path in folder.snapshots.iterdir()] == ["fit-1.msgpack"]
 
 
+def test_a_snapshot_follows_a_run_folder_that_is_renamed_meanwhile(tmp_path):
+    def renaming():
+        yield b"before, "
+        folder.path.rename(tmp_path / "renamed")
+        yield b"after"
+
+    (tmp_path / "run").mkdir()
+    (folder := RunFolder(tmp_path / "run")).follow()
+    (lead := Lead(folder)).save(renaming)
+    assert (lead.store.load(1), lead.warnings, lead.bytes_sent) == (b"before, after", [], 0)
+
+
 def test_a_lead_that_was_cut_off_cannot_write_into_its_successors_snapshot(tmp_path):
     paths = []
     lead = Lead(RunFolder(tmp_path), lambda path: paths.append(path) or path)
